@@ -1,0 +1,155 @@
+import json
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import safetensors
+import safetensors.torch
+import torch
+from sklearn.metrics import log_loss
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import torchhdr
+from tests.data import classes, mixed_frame
+from torchhdr import TreeMLPClassifier, TreeMLPRegressor
+from torchhdr.estimators import training
+
+FRAME, Y = mixed_frame(600)
+LABELS = np.array(["low", "mid", "top"])[classes(Y, 3)]
+SMALL = {"n_members": 2, "n_trees": 6, "width": 16, "learning_rate": 0.02, "max_epochs": 8}
+
+
+@pytest.fixture(scope="module")
+def regressor():
+    return TreeMLPRegressor(**SMALL).fit(FRAME[:400], Y[:400])
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    return TreeMLPClassifier(**SMALL).fit(FRAME[:400], LABELS[:400])
+
+
+@parametrize_with_checks(
+    [TreeMLPRegressor(**SMALL), TreeMLPClassifier(**SMALL)],
+    expected_failed_checks=lambda _: {
+        "check_sample_weight_equivalence_on_dense_data": "Repeated rows fall in other batches.",
+        "check_methods_subset_invariance": "float32 sums depend on the batch's size, near 1e-7.",
+        "check_methods_sample_order_invariance": "They also depend on a row's place in it.",
+    },
+)
+def test_scikit_learn_checks(estimator, check):
+    check(estimator)
+
+
+def test_learns_from_text_and_holes(regressor, classifier):
+    assert regressor.score(FRAME[400:], Y[400:]) > 0.8
+    assert classifier.score(FRAME[400:], LABELS[400:]) > 0.75
+    assert classifier.classes_.tolist() == ["low", "mid", "top"]
+    fresh = log_loss(LABELS[400:], classifier.predict_proba(FRAME[400:]))
+    assert classifier.held_out_metrics_["loss"] == pytest.approx(fresh, abs=0.15)
+
+
+def test_any_frame_in_any_order_gives_the_same_predictions(regressor):
+    expected = regressor.predict(FRAME)
+    shuffled = FRAME.iloc[:, ::-1].assign(extra="x").astype({"wood": "category", "plot": "Int64"})
+    for table in (shuffled, pl.from_pandas(FRAME), pa.Table.from_pandas(FRAME), FRAME.to_numpy()):
+        np.testing.assert_array_equal(regressor.predict(table), expected)
+    np.testing.assert_allclose(regressor.predict(FRAME[5:6]), expected[5:6], atol=1e-5)
+    unseen, holes = FRAME.assign(wood="teak"), FRAME.assign(wood=None)
+    np.testing.assert_array_equal(regressor.predict(unseen), regressor.predict(holes))
+
+
+def test_seed_fixes_the_model_and_global_state_is_left_alone(regressor, capfd):
+    state, threads, frame = torch.get_rng_state(), torch.get_num_threads(), FRAME[:400].copy()
+    with torch.inference_mode():
+        again = TreeMLPRegressor(**SMALL).fit(frame, Y[:400])
+        assert not torch.is_grad_enabled()
+    np.testing.assert_array_equal(again.predict(FRAME), regressor.predict(FRAME))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.get_num_threads() == threads
+    pd.testing.assert_frame_equal(frame, FRAME[:400])
+    assert capfd.readouterr() == ("", "")
+
+
+def test_weights_set_the_optimum_and_zero_leaves_a_row_out(regressor):
+    y = np.arange(2000) % 2
+    model = TreeMLPRegressor(**SMALL).fit(np.ones((2000, 1)), y, sample_weight=100 + 200 * y)
+    assert model.predict([[1.0]])[0] == pytest.approx(0.75, abs=0.03)
+    model.fit(FRAME, np.r_[Y[:400], [1e9] * 200], sample_weight=np.arange(600) < 400)
+    np.testing.assert_array_equal(model.predict(FRAME), regressor.predict(FRAME))
+
+
+def test_target_far_from_zero_keeps_its_precision():
+    model = TreeMLPRegressor(**SMALL).fit(FRAME[:400], 1.7e9 + Y[:400])
+    assert model.score(FRAME[400:], 1.7e9 + Y[400:]) > 0.8
+
+
+def test_time_limit_ends_training_with_a_usable_model(monkeypatch, capfd):
+    readings = iter(range(10**6))
+    clock = type("Clock", (), {"monotonic": lambda: next(readings)})
+    monkeypatch.setattr(training, "time", clock)
+    monkeypatch.setattr("torchhdr.estimators.tree_mlp.time", clock)
+    # The clock ticks once a step, and an epoch has ten.
+    model = TreeMLPRegressor(**SMALL, time_limit=25, progress_bar=True).fit(FRAME, Y)
+    assert len(model.history_) == 3
+    assert model.score(FRAME, Y) > 0.5
+    assert "epoch 3, best held-out loss" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("options", [SMALL, {"recipe": "dense", "width": 16, "max_epochs": 1}])
+@pytest.mark.parametrize("y", [LABELS, Y > 2, classes(Y, 3) * 10, Y, np.c_[Y, -Y]])
+def test_saved_model_predicts_the_same_without_pickle(tmp_path, monkeypatch, y, options):
+    cls = TreeMLPRegressor if y.dtype.kind == "f" else TreeMLPClassifier
+    model = cls(**options, categorical=["plot"]).fit(FRAME, y)
+    model.save(tmp_path / "model")
+    for name in ("load", "loads", "Unpickler"):
+        monkeypatch.delattr(pickle, name)
+    loaded = torchhdr.load(tmp_path / "model")
+    assert loaded.get_params() == model.get_params()
+    np.testing.assert_array_equal(loaded.predict(FRAME), model.predict(FRAME), strict=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_damaged_foreign_and_newer_files_are_refused(tmp_path, regressor):
+    path = tmp_path / "model"
+    regressor.save(path)
+    content, tensors = path.read_bytes(), safetensors.torch.load(path.read_bytes())
+    with safetensors.safe_open(path, "pt") as file:
+        description = json.loads(file.metadata()["torchhdr"])
+
+    def edited(**changes):
+        return safetensors.torch.save(tensors, {"torchhdr": json.dumps(description | changes)})
+
+    foreign = [pickle.dumps([1]), safetensors.torch.save(tensors), edited(**{"class": "load"})]
+    for bad in (b"", content[:-100], *foreign):
+        path.write_bytes(bad)
+        with pytest.raises(ValueError, match="damaged, or is not a torchhdr model"):
+            torchhdr.load(path)
+    path.write_bytes(edited(format_version=99))
+    with pytest.raises(ValueError, match="format version 99"):
+        torchhdr.load(path)
+
+
+@pytest.mark.parametrize(
+    ("frame", "y", "message"),
+    [
+        (FRAME[:0], Y[:0], "0 sample"),
+        (FRAME, Y[:5], "y has 5"),
+        (FRAME.assign(plot=np.inf), Y, r"\['plot'\] hold infinite"),
+        (FRAME, pd.Series(np.r_[np.nan, Y[1:]], name="yield"), "target 'yield' holds nan"),
+        (FRAME, LABELS, "must hold numbers"),
+        (FRAME.assign(plot=["n.d.", *map(str, range(599))]), Y, "'plot' holds numbers.*'n.d.'"),
+    ],
+)
+def test_mistakes_name_the_column(frame, y, message):
+    with pytest.raises(ValueError, match=message):
+        TreeMLPRegressor(**SMALL).fit(frame, y)
+
+
+@pytest.mark.parametrize("n_rows", [1, 2, 5])
+def test_tiny_tables_train(n_rows):
+    prediction = TreeMLPRegressor(**SMALL).fit(FRAME[:n_rows], Y[:n_rows]).predict(FRAME)
+    assert np.abs(prediction - Y[:n_rows].mean()).max() < 5

@@ -1,0 +1,204 @@
+import numpy as np
+import pytest
+import torch
+import xgboost as xgb
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from sklearn import metrics
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.data import as_categories, classes, mixed_frame, numeric_table
+from torchhdr.lightning import TableDataModule, TreeMLP, graphs, tree_mlp
+
+X, Y = (torch.tensor(array).float() for array in numeric_table(400, missing=0.05))
+SMALL = {"n_members": 4, "n_trees": 8, "width": 16, "learning_rate": 0.01}
+
+
+def loader(x=X, y=Y, shuffle=False):
+    return DataLoader(TensorDataset(x, y), batch_size=50, shuffle=shuffle)
+
+
+def make_trainer(max_epochs=3, checkpoints=None, callbacks=(), accelerator="cpu", **options):
+    return Trainer(
+        max_epochs=max_epochs,
+        accelerator=accelerator,
+        callbacks=[*callbacks, *([checkpoints] if checkpoints else [])],
+        enable_checkpointing=checkpoints is not None,
+        **{"devices": 1, "logger": False, "enable_progress_bar": False, **options},
+    )
+
+
+@pytest.mark.parametrize("n_classes", [0, 2, 3])
+def test_metrics_match_scikit_learn(n_classes, device):
+    y = torch.from_numpy(classes(Y.numpy(), n_classes)) if n_classes else Y
+    model = TreeMLP({0: "regression", 2: "binary", 3: "multiclass"}[n_classes], **SMALL)
+    trainer = make_trainer(15, accelerator=device.type)
+    trainer.fit(model, loader(X[:290], y[:290], shuffle=True))
+    test, y = loader(X[290:], y[290:]), y[290:]
+    scores = trainer.test(model, test, verbose=False)[0]
+    prediction = torch.cat(trainer.predict(model, test))
+    if n_classes:
+        assert scores["test_loss"] == pytest.approx(metrics.log_loss(y, prediction), 1e-4)
+        assert scores["test_accuracy"] == pytest.approx((prediction.argmax(1) == y).float().mean())
+        assert scores["test_accuracy"] > 0.65
+    else:
+        assert scores["test_rmse"] == pytest.approx(metrics.root_mean_squared_error(y, prediction))
+        assert scores["test_rmse"] < 0.8 * y.std()
+    if n_classes == 2:
+        assert scores["test_auc"] == pytest.approx(metrics.roc_auc_score(y, prediction[:, 1]))
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        SMALL | {"depth": np.int64(3), "categorical": np.array([], int)},
+        SMALL | {"forest": xgb.XGBRegressor(n_estimators=4).fit(X, Y), "patience": None},
+        {"recipe": "dense", "width": 32},
+        {"recipe": "random", "width": 32},
+    ],
+    ids=["ensemble", "fitted forest", "dense", "random"],
+)
+def test_last_checkpoint_reloads_as_the_trained_model(tmp_path, options, weights_only):
+    model, checkpoints = (
+        TreeMLP("regression", **options),
+        ModelCheckpoint(tmp_path, save_weights_only=weights_only),
+    )
+    make_trainer(checkpoints=checkpoints).fit(model, loader())
+    reloaded = TreeMLP.load_from_checkpoint(checkpoints.best_model_path, weights_only=True)
+    assert torch.equal(reloaded.predict(X), model.predict(X))
+
+
+def test_stops_early_and_ends_on_its_best_epoch(tmp_path):
+    noise, losses = torch.randn(400), []
+    record = LambdaCallback(
+        on_validation_end=lambda trainer, _: losses.append(
+            float(trainer.callback_metrics["val_loss"])
+        )
+    )
+    model, checkpoints = TreeMLP("regression", patience=1, **SMALL), ModelCheckpoint(tmp_path)
+    trainer = make_trainer(100, checkpoints, [record], num_sanity_val_steps=0)
+    validation = loader(X[300:], noise[300:])
+    trainer.fit(model, loader(X[:300], noise[:300]), validation)
+    assert np.argmin(losses) + 1 < len(losses) < 30
+    for final in (model, TreeMLP.load_from_checkpoint(checkpoints.best_model_path)):
+        loss = make_trainer().validate(final, validation, verbose=False)[0]["val_loss"]
+        assert loss == pytest.approx(min(losses))
+
+
+def test_held_out_rows_stop_training_on_noise():
+    trainer = make_trainer(100)
+    trainer.fit(
+        TreeMLP("regression", patience=1, **SMALL), loader(y=torch.randn(400), shuffle=True)
+    )
+    assert trainer.current_epoch < 30
+    assert trainer.callback_metrics["val_loss"] > 0.9
+
+
+def test_rows_that_a_fitted_forest_may_have_seen_decide_nothing():
+    model = TreeMLP("regression", forest=xgb.XGBRegressor(n_estimators=4).fit(X, Y), **SMALL)
+    trainer = make_trainer()
+    with pytest.warns(UserWarning, match="no early stopping"):
+        trainer.fit(model, loader())
+    assert "val_loss" not in trainer.callback_metrics
+
+
+def test_resumed_run_ends_as_an_unbroken_one(tmp_path):
+    options = SMALL | {"dropout": 0.0}
+    unbroken, resumed = TreeMLP("regression", **options), TreeMLP("regression", **options)
+    make_trainer(4, ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)).fit(unbroken, loader())
+    make_trainer(4).fit(resumed, loader(), ckpt_path=tmp_path / "epoch=1.ckpt", weights_only=True)
+    assert_close(resumed.predict(X), unbroken.predict(X))
+
+
+def test_second_fit_goes_on_from_the_first():
+    model = TreeMLP("regression", **SMALL)
+    make_trainer(10).fit(model, loader())
+    centres, error = model.network.trees.centre.clone(), (model.predict(X) - Y).square().mean()
+    make_trainer(1).fit(model, loader(X[:200], Y[:200]))
+    assert torch.equal(model.network.trees.centre, centres)
+    assert (model.predict(X) - Y).square().mean() < 1.5 * error
+
+
+def test_input_module_feeds_the_trees_and_trains(tmp_path):
+    x, projection = X.nan_to_num(0.0), nn.Linear(4, 6)
+    before = projection.weight.clone()
+    model, trainer = TreeMLP("regression", input_module=projection, **SMALL), make_trainer()
+    trainer.fit(model, loader(x))
+    assert model.network.n_features == 6
+    assert not torch.equal(projection.weight, before)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    reloaded = TreeMLP.load_from_checkpoint(tmp_path / "a.ckpt", input_module=nn.Linear(4, 6))
+    assert torch.equal(reloaded.predict(x), model.predict(x))
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])
+def test_other_precisions_train(precision):
+    model = TreeMLP("regression", **SMALL)
+    make_trainer(10, precision=precision, gradient_clip_val=5).fit(model, loader())
+    assert (model.predict(X) - Y).square().mean() < 0.6 * Y.var()
+
+
+def test_two_processes_train_one_model():
+    model = TreeMLP("regression", **SMALL)
+    make_trainer(15, devices=2, strategy="ddp_spawn").fit(model, loader())
+    assert (model.predict(X) - Y).square().mean() < 0.6 * Y.var()
+
+
+def test_new_table_is_coded_as_the_training_table_was(tmp_path):
+    frame, y = mixed_frame()
+    frame["grade"] = np.array(["low", "mid", "top"])[classes(y, 3)]
+    frame.to_csv(tmp_path / "all.csv", index=False)
+    model, trainer = TreeMLP(**SMALL), make_trainer()
+    trainer.fit(model, TableDataModule(tmp_path / "all.csv", "grade", val_fraction=0.1))
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    assert model.target.classes == ("low", "mid", "top")
+
+    few = frame[frame.wood == "yew"].iloc[:, ::-1].drop(columns="grade")
+    for fresh, path in [
+        (TreeMLP.load_from_checkpoint(tmp_path / "a.ckpt"), None),
+        (TreeMLP(**SMALL), tmp_path / "a.ckpt"),
+    ]:
+        batches = make_trainer().predict(fresh, TableDataModule(few, "grade"), ckpt_path=path)
+        assert_close(torch.cat(batches), model.predict(frame)[frame.wood.eq("yew").tolist()])
+
+
+def test_table_is_coded_as_the_fitted_forest_expects():
+    frame, y = mixed_frame()
+    seen = as_categories(frame).iloc[:, ::-1]
+    seen["wood"] = seen.wood.cat.reorder_categories(seen.wood.cat.categories[::-1])
+    forest = xgb.XGBRegressor(n_estimators=4, enable_categorical=True).fit(seen, y)
+    model = TreeMLP(forest=forest, **SMALL)
+    make_trainer().fit(model, TableDataModule(frame.assign(y=y), "y", val_fraction=0.2))
+    assert [column.name for column in model.schema.columns] == list(seen.columns)
+    assert model.schema.columns[1].levels == tuple(seen.wood.cat.categories)
+
+
+def test_graphs_replay_full_batches_and_change_nothing(monkeypatch, device):
+    """Without a GPU, this checks the wiring around a stand-in for the capture."""
+    capture, sizes = torch.cuda.make_graphed_callables, []
+
+    def spy(step, inputs, **options):
+        replay = capture(step, inputs, **options) if device.type == "cuda" else step
+        return lambda *batch: sizes.append(len(batch[0])) or replay(*batch)
+
+    monkeypatch.setattr(torch.cuda, "make_graphed_callables", spy)
+    predictions = []
+    for rule in (graphs.can_replay if device.type == "cuda" else lambda _: True, lambda _: False):
+        monkeypatch.setattr(tree_mlp, "can_replay", rule)
+        model = TreeMLP("regression", dropout=0.0, **SMALL)
+        make_trainer(2, accelerator=device.type).fit(model, loader(X[:120], Y[:120]))
+        predictions.append(model.predict(X))
+    assert sizes == [50] * 4
+    assert_close(*predictions, atol=1e-3, rtol=0)
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="Give TreeMLP a task"):
+        make_trainer().fit(TreeMLP(), loader())
+    with pytest.raises(ValueError, match=r"\['n_members'\] cannot be set with recipe='dense'"):
+        TreeMLP("regression", recipe="dense", n_members=2)
+    with pytest.raises(TypeError, match="pair of tensors"):
+        make_trainer().fit(TreeMLP("regression"), DataLoader(TensorDataset(X, Y, Y), 50))

@@ -1,0 +1,143 @@
+import gzip
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from torchhdr import read_table
+from torchhdr.tables.infer import infer_schema
+from torchhdr.tables.write import to_csv_text
+
+CLEAN = """city,price,rooms,sold
+Besançon,1234.5,3,2024-01-31
+"Paris, 5e",,2,2024-02-01
+Nîmes,-0.25,10,2024-03-02
+"""
+EXPECTED = pd.DataFrame(
+    {
+        "city": ["Besançon", "Paris, 5e", "Nîmes"],
+        "price": [1234.5, np.nan, -0.25],
+        "rooms": [3, 2, 10],
+        "sold": pd.to_datetime(["2024-01-31", "2024-02-01", "2024-03-02"]),
+    }
+)
+FRENCH = """city;price;rooms;sold;;
+Besançon;1 234,5;3;31/01/2024;;
+Paris, 5e;#N/A;2;01/02/2024;;
+;;;;;
+Nîmes;-0,25;10;02/03/2024;;
+"""
+VARIANTS = {
+    "clean": CLEAN.encode(),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "old mac lines": CLEAN.replace("\n", "\r").encode(),
+    "utf-16 tabs": FRENCH.replace(";", "\t").encode("utf-16"),
+    "french": FRENCH.encode(),
+    "title": f"Sales\nExported on,2024-04-01,,\n\n{CLEAN}\n\n".encode(),
+    "padded": CLEAN.replace(",,", ", ? ,").replace(",3,", ", 3 ,").encode(),
+    "currency": CLEAN.replace("1234.5", '"$1,234.50"').replace("-0.25", "($0.25)").encode(),
+    "header again": CLEAN.replace("Nîmes", "city,price,rooms,sold\nNîmes").encode(),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="table.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_table(tmp_path / name, **options)
+
+    return read
+
+
+def assert_expected(frame):
+    pd.testing.assert_frame_equal(frame.astype({"sold": EXPECTED.sold.dtype}), EXPECTED)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants_give_the_clean_frame(read, name):
+    assert_expected(read(VARIANTS[name]))
+
+
+def test_other_formats(read, tmp_path):
+    assert_expected(read(gzip.compress(CLEAN.encode()), "table.csv.gz"))
+    with zipfile.ZipFile(tmp_path / "table.zip", "w") as archive:
+        archive.writestr("table.csv", CLEAN)
+    EXPECTED.to_parquet(tmp_path / "table.parquet")
+    EXPECTED.to_excel(tmp_path / "table.xlsx", index=False, startrow=2)
+    for suffix in ("zip", "parquet", "xlsx"):
+        assert_expected(read_table(tmp_path / f"table.{suffix}"))
+
+
+def test_codes_stay_text_and_na_is_missing_elsewhere(read):
+    frame = read("country,zip,colour,n\nNA,01234,red,NA\nFR,75005,NA,2\n")
+    assert frame.country.tolist() == ["NA", "FR"]
+    assert frame.zip.tolist() == ["01234", "75005"]
+    assert frame[["colour", "n"]].isna().to_numpy().tolist() == [[False, True], [True, False]]
+
+
+def test_schema_keeps_a_category_as_it_was_read_at_fit(read):
+    schema = infer_schema(read("size,country\n1.50,NA\nXL,FR\n"))
+    frame = read("size,country\n1.50,NA\n", schema=schema)
+    assert schema.encode(frame).tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "option", "value"),
+    [
+        ("a;b\n1.234;x\n", "decimal=", {"decimal": ","}, 1234),
+        ("a\tb\n1,234\tx\n", "decimal=", {"decimal": ","}, 1.234),
+        ("a,b\n01/02/2024,x\n", "day_first=", {"day_first": True}, pd.Timestamp("2024-02-01")),
+        ("39, clerk\n50, cook\n", "header=False", {"header": False}, 39),
+    ],
+)
+def test_ambiguity_names_the_option_that_settles_it(read, content, message, option, value):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+    assert read(content, **option).iloc[0, 0] == value
+
+
+def test_sentinel(read):
+    frame = read("a;b\n-200;-200,0\n1;2,5\n", missing=[-200])
+    assert frame.fillna(0).to_numpy().tolist() == [[0, 0], [1, 2.5]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a table"),
+        (b"a,b\n1,2\n3,4\n5,6,7\n", "Line 4 has 3 cells"),
+        (b"a,b\n1,2\n3,4\n5\n", "Line 4 has 1 cells"),
+        (b'a,b\n1,2\n3,"x\n5,6\n', "quote opens after line 2"),
+        (b"a,a\n1,2\n", "Two columns are named 'a'"),
+    ],
+)
+def test_broken_files_are_named(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+
+
+def test_kinds_of_column():
+    n = np.arange(60)
+    frame = pd.DataFrame(
+        {
+            "id": [f"c-{i}" for i in n],
+            "empty": np.nan,
+            "charges": [" ", *map(str, n[1:] / 2)],
+            "member": n % 2 == 0,
+            "zip": [f"0{i % 30}" for i in n],
+            "day": pd.Timestamp("1970-01-03"),
+        }
+    )
+    schema = infer_schema(frame)
+    kinds = ["ignored", "ignored", "number", "category", "category", "date"]
+    assert [column.kind for column in schema.columns] == kinds
+    np.testing.assert_array_equal(schema.encode(frame)[:2], [[np.nan, 1, 0, 2], [0.5, 0, 1, 2]])
+
+
+def test_text_cannot_become_a_formula():
+    frame = pd.DataFrame({"=a": ["=1+1", "@x", "-2", "+cmd|x", "ok"], "b": -1.5})
+    lines = ["'=a,b", "'=1+1,-1.5", "'@x,-1.5", "-2,-1.5", "'+cmd|x,-1.5", "ok,-1.5"]
+    assert to_csv_text(frame).splitlines() == lines

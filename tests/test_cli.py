@@ -1,0 +1,76 @@
+import io
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import torchhdr
+from tests.data import mixed_frame
+from torchhdr.cli import main
+
+FRAME, Y = mixed_frame(120)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_a_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table = FRAME.assign(height=Y, tall=np.where(Y > 2, "yes", "no"), one="x")
+    table.loc[:2, "height"] = np.nan
+    table.to_csv("trees.csv", index=False, sep=";", decimal=",")
+
+
+def run(command):
+    return main(command.split())
+
+
+def test_regression_from_file_to_file(capsys):
+    assert run("fit trees.csv --target height --drop tall --output model --time-limit 3") == 0
+    report = capsys.readouterr().out
+    for line in (
+        "regression of 'height' on 117 rows",
+        "left out: 3 rows",
+        "category: wood",
+        "rmse",
+    ):
+        assert line in report
+    assert run("predict model trees.csv --output out.csv") == 0
+    written = pd.read_csv("out.csv")
+    assert list(written.columns) == ["height"]
+    expected = torchhdr.load("model").predict(FRAME.assign(one="x"))
+    np.testing.assert_allclose(written.height, expected, atol=1e-5)
+
+
+def test_classification_to_standard_output(capsys):
+    assert run("fit trees.csv --target tall --drop height --output model --time-limit 3") == 0
+    capsys.readouterr()
+    assert run("predict model trees.csv") == 0
+    written = pd.read_csv(io.StringIO(capsys.readouterr().out))
+    assert list(written.columns) == ["tall", "probability_no", "probability_yes"]
+    assert len(written) == len(FRAME)
+    assert ((written.tall == "yes") == (written.probability_yes > 0.5)).all()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("fit trees.csv --target width --output model", "no column 'width'"),
+        ("fit trees.csv --target one --output model", "one class only"),
+        ("fit trees.csv --target tall --output ./trees.csv", "would be overwritten"),
+        ("fit trees.csv --target tall --output no/model", "folder no does not exist"),
+        ("fit none.csv --target tall --output model", "none.csv"),
+        ("predict trees.csv trees.csv", "not a torchhdr model"),
+    ],
+)
+def test_mistakes_give_one_line_and_write_nothing(capsys, tmp_path, command, message):
+    before = (tmp_path / "trees.csv").read_bytes()
+    assert run(command) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+def test_help_loads_no_heavy_library():
+    code = "import sys, torchhdr.cli as c; c._parser().format_help(); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

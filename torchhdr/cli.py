@@ -1,0 +1,128 @@
+"""The ``torchhdr`` command. Heavy imports wait for a command, so that help comes at once."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torchhdr
+
+_READ_OPTIONS = ("separator", "decimal", "header", "missing", "day_first")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and give its exit status."""
+    options = _parser().parse_args(arguments)
+    try:
+        options.run(options)
+    except BrokenPipeError:  # as in `torchhdr predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ValueError, OSError, ImportError, FloatingPointError) as error:
+        print("torchhdr: error:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="torchhdr", description=torchhdr.__doc__)
+    parser.add_argument("--version", action="version", version=torchhdr.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    fit = commands.add_parser("fit", help="train a model on a table")
+    fit.set_defaults(run=_fit)
+    _add_table_arguments(fit)
+    fit.add_argument("--target", required=True, metavar="COLUMN", help="the column to predict")
+    fit.add_argument("--output", required=True, metavar="MODEL", help="the file to write")
+    fit.add_argument("--task", choices=["regression", "classification"], help="default: inferred")
+    for name, text in [("categorical", "a numeric column of categories"), ("drop", "leave it out")]:
+        fit.add_argument(
+            f"--{name}", action="append", default=[], metavar="COLUMN", help=f"{text}; repeatable"
+        )
+    fit.add_argument("--time-limit", type=float, metavar="SECONDS", help="stop training by then")
+    fit.add_argument("--device", default="auto", help="cpu, cuda or auto (default)")
+    fit.add_argument("--seed", type=int, default=0)
+
+    predict = commands.add_parser("predict", help="predict each row of a table")
+    predict.set_defaults(run=_predict)
+    predict.add_argument("model", metavar="MODEL", help="a file that fit wrote")
+    _add_table_arguments(predict)
+    predict.add_argument("--output", metavar="CSV", help="default: standard output")
+    return parser
+
+
+def _add_table_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("table", metavar="TABLE", help="a CSV, Parquet or Excel file")
+    group = command.add_argument_group("reading the table (inferred where not given)")
+    either = argparse.BooleanOptionalAction
+    group.add_argument("--separator", metavar="CHARACTER", help="between cells")
+    group.add_argument("--decimal", metavar="MARK", choices=[".", ","], help="a point or a comma")
+    group.add_argument("--header", action=either, help="whether a row names the columns")
+    group.add_argument("--day-first", action=either, help="whether 01/02/2024 is in February")
+    group.add_argument(
+        "--missing", action="append", default=[], metavar="VALUE", help="such as -200; repeatable"
+    )
+
+
+def _read(options: argparse.Namespace, **more: Any) -> Any:
+    given = {name: getattr(options, name) for name in _READ_OPTIONS}
+    return torchhdr.read_table(options.table, **given, **more)
+
+
+def _fit(options: argparse.Namespace) -> None:
+    from torchhdr.core.files import check_destination
+    from torchhdr.tables.infer import infer_schema
+    from torchhdr.tables.target import looks_like_classes, split_target
+
+    check_destination(options.output, options.table)
+    table = _read(options, text=options.drop)
+    features, target = split_target(table, options.target)
+    absent = [name for name in options.drop if name not in features.columns]
+    if absent:
+        raise ValueError(f"--drop names {absent}, which are not among the features.")
+    features = features.drop(columns=options.drop)
+    task = options.task or ("classification" if looks_like_classes(target) else "regression")
+
+    print(f"{task} of {options.target!r} on {len(features):,} rows")
+    if len(features) < len(table):
+        print(f"left out: {len(table) - len(features):,} rows without a target")
+    columns = infer_schema(features, options.categorical).columns
+    for kind in ("number", "category", "date", "ignored"):
+        if names := [column.name for column in columns if column.kind == kind]:
+            print(f"{kind}: {', '.join(names)}", flush=True)
+
+    build = torchhdr.TreeMLPRegressor if task == "regression" else torchhdr.TreeMLPClassifier
+    model = build(
+        categorical=options.categorical,
+        time_limit=options.time_limit,
+        device=options.device,
+        random_state=options.seed,
+    ).fit(features, target)
+    model.save(options.output)
+    metrics = ", ".join(f"{name} {value:.4g}" for name, value in model.held_out_metrics_.items())
+    print(f"held out: {metrics}\nsaved {options.output}")
+
+
+def _predict(options: argparse.Namespace) -> None:
+    import pandas as pd
+
+    from torchhdr.core.files import check_destination, write_atomically
+    from torchhdr.tables.write import to_csv_text
+
+    if options.output:
+        check_destination(options.output, options.table, options.model)
+    model = torchhdr.load(options.model)
+    table = _read(options, schema=model.schema_)
+    names = [target.name for target in model.targets_]
+    if hasattr(model, "predict_proba"):
+        probabilities = model.predict_proba(table)
+        result = pd.DataFrame(probabilities, columns=[f"probability_{c}" for c in model.classes_])
+        result.insert(0, names[0], model.classes_[probabilities.argmax(1)], allow_duplicates=True)
+    else:
+        result = pd.DataFrame(model.predict(table), columns=names)
+    if options.output:
+        write_atomically(options.output, to_csv_text(result).encode())
+    else:
+        sys.stdout.write(to_csv_text(result))

@@ -1,0 +1,198 @@
+"""Turning a table into numbers, in the way that was fixed at fit."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+from torch import Tensor
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Kind = Literal["number", "category", "date", "ignored"]
+
+MAX_LEVELS = 10_000
+
+# Spellings of missing, in lower case. The second kind may be a real level of a category.
+MISSING_TEXT = ("", "?", "n/a", "nan", "null", "<na>", "\\n", "#n/a", "#div/0!", "#value!", "#ref!")
+MISSING_NUMBERS = ("na", "n.a.", "none", "nat", "missing", "-", "--", "–", "—", ".")
+
+
+def is_frame(table: Any) -> bool:
+    """Tell a data frame of any library from an array or tensor."""
+    return hasattr(table, "columns")
+
+
+def as_frame(table: Any) -> pd.DataFrame:
+    """View a pandas, polars or Arrow table, an array or a tensor as a pandas frame."""
+    import narwhals
+    import pandas as pd
+
+    if isinstance(table, pd.DataFrame):
+        return table
+    if is_frame(table):
+        columns = narwhals.from_native(table, eager_only=True).iter_columns()
+        return pd.DataFrame({column.name: column.to_numpy() for column in columns})
+    if hasattr(table, "toarray"):
+        raise TypeError("Sparse input is not supported. Convert it with .toarray().")
+    if isinstance(table, Tensor):
+        table = table.detach().cpu().double().numpy()
+    # Rows that mix text and numbers must not all become text.
+    array = np.asarray(table, dtype=object if isinstance(table, list | tuple) else None)
+    if array.ndim != 2:
+        raise ValueError(
+            f"Expected a table of shape (n_rows, n_columns); got {array.shape}. "
+            "Reshape your data; one row is table.reshape(1, -1)."
+        )
+    return pd.DataFrame(array, copy=False).infer_objects()
+
+
+def column_names(frame: pd.DataFrame) -> list[str] | None:
+    """Give the frame's column names, or None where they are just positions."""
+    if list(frame.columns) == list(range(frame.shape[1])):
+        return None
+    return [str(label) for label in frame.columns]
+
+
+def level_name(value: Any) -> str:
+    """Name a category, so that 3, 3.0 and "3" are the same one."""
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        return str(int(value))
+    return str(value)
+
+
+def read_numbers(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
+    """Give the numbers in a column of mixed cells, and the cells that are text instead."""
+    import pandas as pd
+
+    numbers = pd.to_numeric(cells.astype(object), errors="coerce")
+    return numbers, _unread(cells, numbers)
+
+
+def _unread(cells: pd.Series, parsed: pd.Series) -> pd.Series:
+    failed = cells[parsed.isna() & cells.notna()]
+    return failed[~failed.astype(str).str.strip().str.lower().isin(MISSING_TEXT + MISSING_NUMBERS)]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column's name and kind, and for a category, its levels in the order of their codes."""
+
+    name: str
+    kind: Kind = "number"
+    levels: tuple[str, ...] = ()
+
+    @cached_property
+    def _codes(self) -> dict[str, int]:
+        return {level: code for code, level in enumerate(self.levels)}
+
+    def encode(self, cells: pd.Series) -> np.ndarray:
+        """Give numbers, codes or days since 1970; NaN where missing or of an unseen level."""
+        import pandas as pd
+
+        if self.kind == "category":
+            index, seen = pd.factorize(cells.array)
+            codes = [self._codes.get(level_name(value), np.nan) for value in seen]
+            return np.array([*codes, np.nan])[index]  # a missing cell has index -1
+        if cells.dtype.kind == "c":
+            raise ValueError(f"Complex data not supported, in column {self.name!r}.")
+        if self.kind == "number" and cells.dtype.kind in "biuf":
+            return cells.to_numpy(np.float64, na_value=np.nan)
+        if self.kind == "date":
+            dates = pd.to_datetime(cells, errors="coerce", utc=True, format="ISO8601")
+            parsed = (dates - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)
+        elif cells.dtype.kind == "m":
+            parsed = cells / pd.Timedelta(days=1)
+        else:
+            parsed = read_numbers(cells)[0]
+        unread = _unread(cells, parsed)
+        if len(unread):
+            raise ValueError(
+                f"Column {self.name!r} must hold {self.kind}s, but holds {unread.iloc[0]!r}."
+            )
+        return parsed.to_numpy(np.float64, na_value=np.nan)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The columns that a model was fitted on, in order.
+
+    Where both the schema and a table have names, columns match by name, in any order, and
+    extra ones are ignored. Otherwise they match by position.
+    """
+
+    columns: tuple[Column, ...]
+    named: bool = True
+
+    @cached_property
+    def features(self) -> tuple[Column, ...]:
+        """The columns that the model reads."""
+        return tuple(column for column in self.columns if column.kind != "ignored")
+
+    @property
+    def categorical(self) -> list[int]:
+        """The positions of the category columns among the features."""
+        return [i for i, column in enumerate(self.features) if column.kind == "category"]
+
+    def select(self, table: Any) -> list[pd.Series]:
+        """Find the cells of each feature."""
+        frame = as_frame(table)
+        names = column_names(frame)
+        if self.named and names is not None:
+            check_distinct(names)
+            labels = dict(zip(names, frame.columns, strict=True))
+            absent = [column.name for column in self.features if column.name not in labels]
+            if absent:
+                raise ValueError(
+                    f"The table lacks {absent}, which the model was trained on. "
+                    "Add them; leave cells empty where values are unknown."
+                )
+            return [frame[labels[column.name]] for column in self.features]
+        if frame.shape[1] != len(self.columns):
+            raise ValueError(
+                f"X has {frame.shape[1]} features, but the model is expecting "
+                f"{len(self.columns)} features as input."
+            )
+        pairs = zip(self.columns, frame.items(), strict=True)
+        return [cells for column, (_, cells) in pairs if column.kind != "ignored"]
+
+    def encode(self, table: Any) -> np.ndarray:
+        """Give the features as float64, of shape ``(n_rows, n_features)``."""
+        pairs = zip(self.features, self.select(table), strict=True)
+        return np.stack([column.encode(cells) for column, cells in pairs], axis=1)
+
+    def encode_finite(self, table: Any) -> np.ndarray:
+        """Give the features as float32, and refuse values that it cannot hold."""
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            x = self.encode(table).astype(np.float32)
+        infinite = [self.features[i].name for i in np.flatnonzero(np.isinf(x).any(0))]
+        if infinite:
+            raise ValueError(
+                f"Columns {infinite} hold infinite values, or values beyond 3e38. "
+                "Leave cells empty where values are unknown."
+            )
+        return x
+
+    def to_dict(self) -> dict[str, Any]:
+        """Give plain values, for JSON."""
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, state: Mapping[str, Any]) -> Self:
+        """Undo :meth:`to_dict`."""
+        columns = (Column(c["name"], c["kind"], tuple(c["levels"])) for c in state["columns"])
+        return cls(tuple(columns), state["named"])
+
+
+def check_distinct(names: Iterable[str]) -> None:
+    """Raise if two columns share a name."""
+    seen: set[str] = set()
+    for name in names:
+        if name in seen:
+            raise ValueError(f"Two columns are named {name!r}. Rename one.")
+        seen.add(name)

@@ -1,0 +1,88 @@
+"""Estimators as one safetensors file. Nothing is pickled, so loading runs no code."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+import torchhdr
+from torchhdr.core.files import StrPath, write_atomically
+
+FORMAT_VERSION = 1
+_KEY = "torchhdr"
+
+
+class SavedEstimator(BaseEstimator):
+    """An estimator whose fitted state is tensors and plain values."""
+
+    def _export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Give the fitted tensors, and the rest in a form that JSON can hold."""
+        raise NotImplementedError
+
+    def _restore(self, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+        """Undo :meth:`_export`."""
+        raise NotImplementedError
+
+    def save(self, path: StrPath) -> None:
+        """Write the fitted estimator, for :func:`torchhdr.load`."""
+        check_is_fitted(self)
+        tensors, state = self._export()
+        description = {
+            "format_version": FORMAT_VERSION,
+            # A subclass is saved as the torchhdr estimator that it extends.
+            "class": (public := _public_class(type(self))).__name__,
+            "parameters": {name: getattr(self, name) for name in public._get_param_names()},
+            "state": state,
+        }
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        metadata = {_KEY: json.dumps(description, default=_plain)}
+        write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+def _public_class(cls: type) -> Any:
+    return next(c for c in cls.__mro__ if c.__module__.startswith(f"{__package__}."))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, np.random.RandomState):
+        return None
+    return list(value) if isinstance(value, set | frozenset | range) else str(value)
+
+
+def load(path: StrPath) -> Any:
+    """Read an estimator that ``save`` wrote, onto the CPU."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no model file {path}.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            description = json.loads(file.metadata()[_KEY])
+            # Copies, so that the estimator does not depend on the mapped file.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        version = description["format_version"]
+        if version <= FORMAT_VERSION:
+            return _rebuild(description, tensors)
+    except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{path} is damaged, or is not a torchhdr model.") from error
+    raise ValueError(
+        f"{path} has format version {version}, and this torchhdr reads up to {FORMAT_VERSION}. "
+        "Upgrade torchhdr."
+    )
+
+
+def _rebuild(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> SavedEstimator:
+    name = description["class"]
+    cls = getattr(torchhdr, name) if name in torchhdr.__all__ else None
+    if not (isinstance(cls, type) and issubclass(cls, SavedEstimator)):
+        raise TypeError(f"{name!r} is not an estimator of torchhdr.")
+    estimator = cls(**description["parameters"])
+    estimator._restore(tensors, description["state"])
+    return estimator

@@ -1,0 +1,7 @@
+"""LightningModules, and a DataModule for tables."""
+
+from torchhdr.lightning.batches import Rows
+from torchhdr.lightning.data import TableDataModule
+from torchhdr.lightning.tree_mlp import TreeMLP
+
+__all__ = ["Rows", "TableDataModule", "TreeMLP"]

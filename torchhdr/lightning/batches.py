@@ -1,0 +1,117 @@
+"""Batches of rows: their form, loading them whole, and sampling a loader."""
+
+from collections.abc import Callable, Iterable, Sequence, Sized
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from torchhdr.core.folds import folds_from_ids, folds_from_values
+
+_SMALL_TABLE = 2000
+
+
+class Rows(NamedTuple):
+    """A batch. A plain ``(x, y)`` pair is taken for one without ids or weights."""
+
+    x: Tensor  # (n_rows, n_features)
+    y: Tensor | None = None
+    row_id: Tensor | None = None  # (n_rows,), the same for a row in every epoch
+    weight: Tensor | None = None  # (n_rows,), with a mean near 1 over the table
+
+    @classmethod
+    def of(cls, batch: Any) -> Self:
+        """Read what a loader gave."""
+        if isinstance(batch, cls):
+            return batch
+        parts = [batch] if isinstance(batch, Tensor) else batch
+        plain = isinstance(parts, Sequence) and len(parts) in (1, 2)
+        if not plain or not all(isinstance(part, Tensor) for part in parts):
+            raise TypeError(
+                "A batch must be a pair of tensors (x, y), or torchhdr.lightning.Rows for one "
+                f"with ids or weights; got {type(batch).__name__}."
+            )
+        return cls(*parts)
+
+    @property
+    def target(self) -> Tensor:
+        """``y``, which must be there."""
+        if self.y is None:
+            raise ValueError("This batch has no targets. Training and scoring need (x, y).")
+        return self.y
+
+    def take(self, index: Tensor) -> Self:
+        """Give the rows at these positions."""
+        return self._map(lambda part: part[index])
+
+    def to(self, device: torch.device, **options: Any) -> Self:
+        """Give the rows on this device."""
+        return self._map(lambda part: part.to(device, **options))
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)._make(None if part is None else change(part) for part in self)
+
+    def folds(self, n_folds: int) -> Tensor:
+        """Give each row's fold, from its id or else from its values."""
+        if self.row_id is None:
+            return folds_from_values(self.x, n_folds)
+        return folds_from_ids(self.row_id, n_folds)
+
+
+class _WholeBatches(Dataset[Rows]):
+    """Hands a loader each batch in one indexing step, instead of row by row."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows.x)
+
+    def __getitem__(self, index: int) -> Rows:
+        return self.rows.take(torch.tensor(index))
+
+    def __getitems__(self, indices: list[int]) -> Rows:
+        return self.rows.take(torch.tensor(indices))
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def load_rows(rows: Rows, batch_size: int | None, *, shuffle: bool) -> DataLoader[Rows]:
+    """Make a loader that Lightning can shard. Batches default to 256, or 64 for small tables."""
+    batch_size = batch_size or (64 if len(rows.x) < _SMALL_TABLE else 256)
+    return DataLoader(_WholeBatches(rows), batch_size, shuffle=shuffle, collate_fn=_as_it_is)
+
+
+def sample_rows(loader: Iterable[Any], limit: int, seed: int) -> Rows:
+    """Draw up to ``limit`` rows evenly from a loader; from an endless one, the first."""
+    generator = torch.Generator().manual_seed(seed)
+    dataset = getattr(loader, "dataset", loader)
+    if isinstance(dataset, _WholeBatches):
+        return dataset.rows.take(torch.randperm(len(dataset), generator=generator)[:limit])
+    # Each row draws a key, and those with the smallest keys stay.
+    batches: list[Rows] = []
+    keys, n_held = torch.empty(0), 0
+    for batch in loader:
+        batches.append(Rows.of(batch))
+        n_held += len(batches[-1].x)
+        if n_held >= 2 * limit:
+            keys, batches = _thin(batches, keys, limit, generator)
+            n_held = limit
+            if not isinstance(dataset, Sized):
+                break
+    if not n_held:
+        raise ValueError("The training loader gave no rows.")
+    return _thin(batches, keys, limit, generator)[1][0]
+
+
+def _thin(
+    batches: list[Rows], keys: Tensor, limit: int, generator: torch.Generator
+) -> tuple[Tensor, list[Rows]]:
+    fields = zip(*batches, strict=True)
+    rows = Rows._make(None if parts[0] is None else torch.cat(parts) for parts in fields)
+    keys = torch.cat([keys, torch.rand(len(rows.x) - len(keys), generator=generator)])
+    kept = keys.argsort()[:limit]
+    return keys[kept], [rows.take(kept)]

@@ -1,0 +1,281 @@
+"""Training a tree-initialized MLP with Lightning."""
+
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor, nn
+
+from torchhdr.core.checks import check_choice, check_positive
+from torchhdr.core.fitted import evaluating, from_json_tensor, to_json_tensor
+from torchhdr.core.schema import Schema
+from torchhdr.core.tasks import TASKS, Task
+from torchhdr.lightning.averaging import AveragedModule
+from torchhdr.lightning.batches import Rows, sample_rows
+from torchhdr.lightning.data import TableDataModule
+from torchhdr.lightning.graphs import GraphedLoss, can_replay
+from torchhdr.lightning.scores import Scores
+from torchhdr.tables.target import Target
+from torchhdr.trees.ensemble import count_folds
+from torchhdr.trees.forest import Forest
+from torchhdr.trees.grow import FOREST_KINDS
+from torchhdr.trees.readers import read_forest
+from torchhdr.trees.recipes import RECIPES, Recipe
+
+_MAX_SAMPLED_ROWS = 200_000
+_FITTED = "fitted"  # stands for the user's model among the hyperparameters
+
+
+class TreeMLP(AveragedModule):
+    """An MLP initialized from trees, for regression or classification.
+
+    When fitting starts it samples the training loader, grows its forests and builds its
+    network. Each member holds out an eighth of the rows, which gives ``val_loss`` and early
+    stopping without a validation set. If there is a validation loader, that decides instead.
+    Training ends on the best moving average of the weights.
+
+    Args:
+        task: "regression", "binary" or "multiclass"; may be left to a TableDataModule.
+        recipe: "ensemble" for :class:`ForestMLP`, "dense" for the paper's network, or "random"
+            for that network with ReLU units and no trees.
+        forest: "xgboost" or "random_forest" to grow one, or a fitted model for
+            :meth:`TreeNetwork.from_model`. A fitted model may have seen any training row, so
+            only a validation loader can then stop training early.
+        categorical: The columns of ``x`` that hold category codes; known to a TableDataModule.
+        n_classes: If None, the largest label plus one.
+        n_members, n_trees, depth, width, dropout: As in :meth:`ForestMLP.from_data`.
+            If None, the recipe's own.
+        learning_rate: If None, the recipe's own.
+        patience: Epochs without improvement before stopping, an epoch counting as at least 40
+            steps. If None, training runs to the Trainer's limit and keeps the last average.
+        seed: For the forests and the initial weights. Dropout follows torch's generator.
+        input_module: Applied to ``x`` first, and trained too; trees are grown on its output.
+            Pass it again to ``load_from_checkpoint``.
+
+    Attributes:
+        network: The :class:`ForestMLP` or dense network, usable without Lightning.
+        schema, target: How a TableDataModule encoded the training table, or None.
+    """
+
+    def __init__(
+        self,
+        task: Task | None = None,
+        *,
+        recipe: Recipe = "ensemble",
+        forest: Any = "xgboost",
+        categorical: Sequence[int] = (),
+        n_classes: int | None = None,
+        n_members: int | None = None,
+        n_trees: int | None = None,
+        depth: int | None = None,
+        width: int | None = None,
+        dropout: float | None = None,
+        learning_rate: float | None = None,
+        patience: int | None = 5,
+        seed: int = 0,
+        input_module: nn.Module | None = None,
+    ) -> None:
+        check_choice("recipe", recipe, RECIPES)
+        check_positive(learning_rate=learning_rate, patience=patience)
+        if task is not None:
+            check_choice("task", task, TASKS)
+        super().__init__(average_decay=RECIPES[recipe].average_decay, patience=patience)
+        self.save_hyperparameters(ignore=["input_module"])
+        self._source: Forest | None = None
+        if not isinstance(forest, str):
+            self._source, forest = read_forest(forest), _FITTED
+        check_choice("forest", forest, (*FOREST_KINDS, _FITTED))
+        # Only plain values may go into a checkpoint that loads with weights_only=True.
+        plain = {name: _plain(value) for name, value in self.hparams.items()}
+        self.hparams.update(plain, forest=forest, categorical=[int(i) for i in categorical])
+        self._hparams_initial = copy.deepcopy(self.hparams)
+        RECIPES[recipe].check_options(self.hparams)
+
+        self.input_module = nn.Identity() if input_module is None else input_module
+        self.network = RECIPES[recipe].network()
+        self.schema: Schema | None = None
+        self.target: Target | None = None
+        self._sample: Rows | None = None
+        self._scores: Scores | None = None
+        self._loss: Callable[..., Tensor] = self._network_loss
+
+    @property
+    def task(self) -> Task | None:
+        """The task, if it is known yet."""
+        task: Task | None = self.network.task if self.network.n_features else self.hparams["task"]
+        return task
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Give values shaped like the target, or log-probabilities ``(n_rows, n_classes)``."""
+        return self.network.combine(self.network(self.input_module(x)))
+
+    def predict(self, x: Any) -> Tensor:
+        """Give values or probabilities for a tensor, or for a frame like the training table."""
+        if not isinstance(x, Tensor):
+            x = torch.as_tensor(x if self.schema is None else self.schema.encode_finite(x))
+        with evaluating(self):
+            return self.network.predict(self.input_module(x.to(self.device)))
+
+    def setup(self, stage: str) -> None:
+        """Build the network from the training rows, unless it is built already."""
+        self._share_encoding()
+        if stage != TrainerFn.FITTING:
+            return
+        data = self._table
+        if data is not None and not self.network.n_features:
+            if self._source is not None:
+                features = data.frame.drop(columns=data.target_name, errors="ignore")
+                data.adopt(self._source.columns.schema_for(features), None)
+            self.schema, self.target = data.schema, data.target
+        # Lightning has no public way to the loader this early, and later is too late for DDP.
+        loader = self.trainer.fit_loop._data_source.dataloader()
+        sample = sample_rows(loader, _MAX_SAMPLED_ROWS, self.hparams["seed"])
+        if not self.network.n_features:
+            # Every process must hold the same trees.
+            state = self._build(sample) if self.trainer.is_global_zero else {}
+            self.network.load_state_dict(self.trainer.strategy.broadcast(state))
+        self._sample = None if self.hparams["forest"] == _FITTED else sample
+
+    @property
+    def _table(self) -> TableDataModule | None:
+        data = getattr(self._trainer, "datamodule", None)
+        return data if isinstance(data, TableDataModule) else None
+
+    def _share_encoding(self) -> None:
+        """Have a new table coded as the training table was."""
+        if self._table is not None and self.schema is not None:
+            self._table.adopt(self.schema, self.target)
+
+    def _build(self, sample: Rows) -> dict[str, Tensor]:
+        options = dict(self.hparams)
+        if self.schema is not None and self.target is not None:
+            if self.task and (self.task == "regression") != (self.target.task == "regression"):
+                raise ValueError(
+                    f"The model's task is {self.task}; the data's, {self.target.task}."
+                )
+            options |= {"task": self.task or self.target.task}
+            options["n_classes"] = len(self.target.classes) or None
+            if isinstance(self.input_module, nn.Identity):
+                options["categorical"] = sorted({*options["categorical"], *self.schema.categorical})
+        if options["task"] is None:
+            raise ValueError(f"Give TreeMLP a task, one of {list(TASKS)}.")
+        recipe = RECIPES[options["recipe"]]
+        network = recipe.build(
+            self._inputs(sample.x.to(self.device)).cpu(),
+            sample.target.cpu(),
+            options | {"forest": self._source or options["forest"]},
+            weight=sample.weight,
+            fold=sample.folds(count_folds(options["n_members"] or 1)).cpu(),
+        )
+        return network.state_dict()
+
+    def _inputs(self, x: Tensor) -> Tensor:
+        if isinstance(self.input_module, nn.Identity):
+            return x
+        with evaluating(self.input_module):
+            return torch.cat([self.input_module(rows) for rows in x.to(self.dtype).split(1024)])
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Use AdamW, with the network's own groups."""
+        groups = self.network.parameter_groups(self.hparams["learning_rate"])
+        upstream = [p for p in self.input_module.parameters() if p.requires_grad]
+        if upstream:
+            groups.append({"params": upstream, "lr": groups[-1]["lr"], "weight_decay": 0.0})
+        # Under mixed precision, Lightning cannot clip the gradients of a fused optimizer.
+        return torch.optim.AdamW(groups, fused=not self.trainer.gradient_clip_val)
+
+    def on_train_start(self) -> None:
+        """Choose how steps run, and which rows judge them."""
+        super().on_train_start()
+        self._loss = self._network_loss
+        # An input module of unknown code may not be safe to capture.
+        if can_replay(self.trainer) and isinstance(self.input_module, nn.Identity):
+            self._loss = GraphedLoss(self._network_loss, self.network)
+        if self.trainer.enable_validation and any(self.trainer.num_val_batches):
+            self._sample = None
+        elif self._sample is None and self.patience is not None:
+            warnings.warn(
+                "With a fitted forest and no validation loader there is no early stopping. "
+                "Pass rows that the forest never saw, or patience=None and set max_epochs.",
+                stacklevel=2,
+            )
+
+    def _network_loss(self, x: Tensor, y: Tensor, fold: Tensor, *weight: Tensor) -> Tensor:
+        return self.network.loss(x, y, fold=fold, weight=weight[0] if weight else None)
+
+    def training_step(self, batch: Any) -> Tensor:
+        """Give the loss. Nothing is logged here: that would cost more than a step on a GPU."""
+        rows = Rows.of(batch)
+        fold = rows.folds(count_folds(self.network.n_members))
+        weight = () if rows.weight is None else (rows.weight,)
+        return self._loss(self.input_module(rows.x), rows.target, fold, *weight)
+
+    def on_train_epoch_end(self) -> None:
+        """Score each sampled row by the members that hold it out."""
+        if self._sample is None:
+            return
+        rows = self._sample.to(self.device)
+        with self.averaged():
+            held_out, scores = self.network.score_held_out(
+                self._inputs(rows.x), rows.folds(count_folds(self.network.n_members))
+            )
+        if len(held_out):
+            self._update_scores(scores, rows.take(held_out))
+            self._report("val")
+
+    def validation_step(self, batch: Any) -> None:
+        """Score a batch."""
+        rows = Rows.of(batch)
+        self._update_scores(self.network(self.input_module(rows.x)), rows)
+
+    test_step = validation_step
+
+    def on_validation_epoch_end(self) -> None:
+        """Log ``val_loss`` and the task's metrics."""
+        self._report("val")
+
+    def on_test_epoch_end(self) -> None:
+        """Log ``test_loss`` and the task's metrics."""
+        self._report("test")
+
+    def predict_step(self, batch: Any) -> Tensor:
+        """Give values or probabilities."""
+        return self.predict(Rows.of(batch).x)
+
+    def _update_scores(self, scores: Tensor, rows: Rows) -> None:
+        if self._scores is None:
+            self._scores = Scores(self.network.task, self.device)
+        losses = self.network.row_losses(scores, rows.target)
+        self._scores.update(self.network.combine(scores), rows.target, losses, rows.weight)
+
+    def _report(self, prefix: str) -> None:
+        scores, self._scores = self._scores, None
+        if scores is not None:
+            results = scores.compute(prefix)
+            # TorchMetrics has pooled the processes already.
+            self.log_dict(results, prog_bar=True, sync_dist=True)
+            self.review(float(results[f"{prefix}_loss"]))
+
+    def teardown(self, stage: str) -> None:
+        """Let go of the training rows and the graphs."""
+        self._sample, self._loss = None, self._network_loss
+
+    def get_extra_state(self) -> Tensor:
+        """Save how the training table was encoded."""
+        parts = {"schema": self.schema, "target": self.target}
+        return to_json_tensor({name: part and part.to_dict() for name, part in parts.items()})
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Load it."""
+        parts = from_json_tensor(state)
+        self.schema = parts["schema"] and Schema.from_dict(parts["schema"])
+        self.target = parts["target"] and Target.from_dict(parts["target"])
+        self._share_encoding()
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,1 @@
+"""Reading and writing tables, and inferring what their columns hold."""

@@ -1,0 +1,91 @@
+"""Deciding, at fit, what each column holds."""
+
+from collections.abc import Collection
+from typing import Any
+
+import pandas as pd
+
+from torchhdr.core.schema import (
+    MAX_LEVELS,
+    Column,
+    Schema,
+    as_frame,
+    check_distinct,
+    column_names,
+    level_name,
+    read_numbers,
+)
+
+MAX_COLUMNS = 10_000
+
+# With more distinct values than this, text that is nearly all numbers is taken for numbers,
+# and text that hardly repeats for an identifier.
+_FEW_VALUES = 20
+_NEARLY_ALL = 0.9
+
+
+def infer_schema(table: Any, categorical: Collection[str | int] = ()) -> Schema:
+    """Give each column a kind, and each category its levels.
+
+    Text, booleans and pandas categories are categories, as are the columns in
+    ``categorical``, by name or position. Identifiers and empty columns are ignored.
+    """
+    frame = as_frame(table)
+    n_rows, n_columns = frame.shape
+    if not n_rows or not n_columns:
+        raise ValueError(
+            f"The table has {n_rows} sample(s) and {n_columns} feature(s) (shape={frame.shape}) "
+            "while a minimum of 1 is required."
+        )
+    if n_columns > MAX_COLUMNS:
+        raise ValueError(f"The table has {n_columns:,} columns; the limit is {MAX_COLUMNS:,}.")
+    given_names = column_names(frame)
+    names = given_names or [str(position) for position in range(n_columns)]
+    check_distinct(names)
+    unknown = [key for key in categorical if key not in names and key not in range(n_columns)]
+    if unknown:
+        raise ValueError(f"categorical lists {unknown}, which the table lacks.")
+    columns = tuple(
+        _infer_column(name, frame.iloc[:, i].dropna(), name in categorical or i in categorical)
+        for i, name in enumerate(names)
+    )
+    schema = Schema(columns, named=given_names is not None)
+    if not schema.features:
+        raise ValueError(f"No column can be learned from: {names} are identifiers or empty.")
+    return schema
+
+
+def _infer_column(name: str, cells: pd.Series, categorical: bool) -> Column:
+    if cells.empty:
+        return Column(name, "ignored")
+    categorical = categorical or cells.dtype.kind == "b" or cells.dtype == "category"
+    if not categorical:
+        content = pd.api.types.infer_dtype(cells)
+        if content in ("datetime64", "datetime", "date"):
+            return Column(name, "date")
+        if cells.dtype.kind in "iufmc" or (content != "boolean" and _holds_numbers(name, cells)):
+            return Column(name)
+    levels = sorted({level_name(value) for value in cells.unique()})
+    if not categorical and len(levels) > max(_FEW_VALUES, _NEARLY_ALL * len(cells)):
+        return Column(name, "ignored")
+    if len(levels) > MAX_LEVELS:
+        raise ValueError(
+            f"Column {name!r} has {len(levels):,} levels; the limit is {MAX_LEVELS:,}. "
+            "Drop it, or group its rare levels."
+        )
+    return Column(name, "category", tuple(levels))
+
+
+def _holds_numbers(name: str, cells: pd.Series) -> bool:
+    distinct = cells.drop_duplicates()
+    numbers, unread = read_numbers(distinct)
+    if distinct.astype(str).str.fullmatch(r"0\d+|\d{16,}").any():  # zip codes and the like
+        return False
+    if unread.empty:
+        return bool(numbers.notna().any())
+    if numbers.count() > _FEW_VALUES and numbers.count() > _NEARLY_ALL * len(distinct):
+        raise ValueError(
+            f"Column {name!r} holds numbers, but also the text {unread.iloc[0]!r}. Mend that "
+            "cell, declare it missing (--missing), or list the column in categorical."
+        )
+    return False

@@ -1,0 +1,93 @@
+"""Reading a table from a file, as people save them."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import pandas as pd
+
+from torchhdr.core.checks import check_choice
+from torchhdr.core.files import StrPath
+from torchhdr.core.schema import Column, Schema, check_distinct
+from torchhdr.tables.cells import Cells
+from torchhdr.tables.grid import read_excel_rows, read_text_rows, split_header
+
+_PARQUET = (".parquet", ".pq")
+_EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+
+
+def read_table(
+    path: StrPath,
+    *,
+    separator: str | None = None,
+    decimal: str | None = None,
+    header: bool | None = None,
+    missing: Collection[str | float] = (),
+    day_first: bool | None = None,
+    text: Collection[str] = (),
+    schema: Schema | None = None,
+) -> pd.DataFrame:
+    """Read CSV (also .gz, .bz2, .xz or .zip), Parquet, or the first sheet of a workbook.
+
+    Title rows, empty rows and padding are dropped, and each column becomes numbers, dates
+    or text. Options left at None are inferred; where the file is ambiguous, the error names
+    the option that settles it.
+
+    Args:
+        path: The file.
+        separator: The character between cells.
+        decimal: "." or ",".
+        header: Whether a row names the columns. If not, they are ``column_1`` and so on.
+        missing: Values that mean missing, such as -200, beside the usual spellings.
+        day_first: Whether 01/02/2024 is in February.
+        text: Columns to keep as text, whatever they hold.
+        schema: A fitted model's ``schema_``. Its categories are then read as they were at
+            fit, even where these rows alone would pass for numbers or dates.
+    """
+    path = Path(path)
+    if decimal is not None:
+        check_choice("decimal", decimal, ".,")
+    markers = [str(m) for m in ([missing] if isinstance(missing, str | int | float) else missing)]
+    if path.suffix.lower() in _PARQUET:
+        frame = pd.read_parquet(path)
+        numbers = pd.to_numeric(pd.Series(markers, dtype=object), errors="coerce").dropna()
+        return frame.mask(frame.isin([*markers, *numbers])) if markers else frame
+    if path.suffix.lower() in _EXCEL:
+        rows, decimal = read_excel_rows(path), decimal or "."
+    else:
+        rows, separator = read_text_rows(path, separator)
+    grid = split_header(rows, header)
+    check_distinct(grid.columns)
+    columns = [Cells(name, grid[name], markers) for name in grid.columns]
+    known = {column.name: column for column in schema.features} if schema and schema.named else {}
+    # Columns that read one way only tell how to read the others.
+    marks = {c.decimals[0] for c in columns if len(c.decimals) == 1 and c.name not in text}
+
+    def read(cells: Cells) -> pd.Series:
+        column = known.get(cells.name)
+        if cells.name in text or (column and _holds_text(column)):
+            return cells.as_text(keep_na=column is not None and "NA" in column.levels)
+        if len(cells.decimals) == 1:
+            return cells.as_numbers(cells.decimals[0])
+        if cells.decimals:
+            return cells.as_numbers(decimal or _settle_decimal(cells, marks, separator))
+        # A column that the model will not read must not stop it by being ambiguous.
+        dates = None if known and column is None else cells.as_dates(day_first)
+        return cells.as_text() if dates is None else dates
+
+    return pd.DataFrame({cells.name: read(cells) for cells in columns})
+
+
+def _holds_text(column: Column) -> bool:
+    return bool(column.levels) and not Cells(column.name, pd.Series(column.levels), ()).decimals
+
+
+def _settle_decimal(cells: Cells, marks: set[str], separator: str | None) -> str:
+    value = cells.ambiguous_number()
+    if len(marks) == 1:
+        return next(iter(marks))
+    if value is None or (not marks and (separator == "," or ("." in value and separator != ";"))):
+        return "."
+    raise ValueError(
+        f"In column {cells.name!r}, {value!r} may hold a decimal mark or a thousands separator. "
+        "Pass decimal='.' or decimal=',' (--decimal)."
+    )

@@ -1,0 +1,88 @@
+"""The column to predict."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from torchhdr.core.schema import Column, level_name, read_numbers
+from torchhdr.core.tasks import MAX_CLASSES, Task
+
+_LARGEST_CLASS_NUMBER = 20
+
+
+def split_target(frame: pd.DataFrame, name: str) -> tuple[pd.DataFrame, pd.Series]:
+    """Give the features and the target of the rows that have a target."""
+    if name not in frame.columns:
+        raise ValueError(f"The table has no column {name!r}. It has {list(frame.columns)}.")
+    labelled = frame[frame[name].notna()]
+    if labelled.empty:
+        raise ValueError(f"No row has a value in column {name!r}.")
+    return labelled.drop(columns=name), labelled[name]
+
+
+def looks_like_classes(cells: pd.Series) -> bool:
+    """Take text, two values, or whole numbers from 0 or 1 up to 20 at most, for classes."""
+    values = cells.drop_duplicates()
+    if values.dtype == "category" or values.dtype.kind == "b" or len(values) == 2:
+        return True
+    numbers = read_numbers(values)[0].dropna()
+    if len(numbers) <= _LARGEST_CLASS_NUMBER and len(numbers) < len(values):
+        return True
+    small = numbers.isin(range(_LARGEST_CLASS_NUMBER + 1)).all()
+    return bool(small and numbers.min() <= 1)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A target's name, and its classes in the order of their labels, if it has any."""
+
+    name: str
+    classes: tuple[Any, ...] = ()
+
+    @classmethod
+    def of_classes(cls, name: str, cells: pd.Series) -> Self:
+        """Collect the classes, sorted."""
+        seen = [
+            value.item() if isinstance(value, np.generic) else value for value in cells.unique()
+        ]
+        plain = [v if isinstance(v, str | int | float) else str(v) for v in seen if not pd.isna(v)]
+        if len(plain) < 2:
+            raise ValueError(f"The target {name!r} holds one class only, {plain}. Two are needed.")
+        if len(plain) > MAX_CLASSES:
+            raise ValueError(
+                f"The target {name!r} has {len(plain):,} classes; the limit is {MAX_CLASSES:,}. "
+                "If it is a quantity, use regression."
+            )
+        return cls(name, tuple(sorted(plain, key=lambda value: (isinstance(value, str), value))))
+
+    @property
+    def task(self) -> Task:
+        """What there is to learn."""
+        if not self.classes:
+            return "regression"
+        return "binary" if len(self.classes) == 2 else "multiclass"
+
+    def encode(self, cells: pd.Series) -> np.ndarray:
+        """Give values or labels, in float64."""
+        levels = tuple(map(level_name, self.classes))
+        y = Column(self.name, "category" if levels else "number", levels).encode(cells)
+        bad = ~(np.abs(y) <= np.finfo(np.float32).max)
+        if bad.any():
+            expected = f"one of {list(self.classes)}" if levels else "a finite number"
+            raise ValueError(
+                f"The target {self.name!r} holds {cells[bad].tolist()[0]!r}, which is not "
+                f"{expected}. Leave out rows whose target is NaN or infinity."
+            )
+        return y
+
+    def to_dict(self) -> dict[str, Any]:
+        """Give plain values, for JSON."""
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, state: Mapping[str, Any]) -> Self:
+        """Undo :meth:`to_dict`."""
+        return cls(state["name"], tuple(state["classes"]))

@@ -1,0 +1,165 @@
+"""What the trainable networks share: members, folds, loss and prediction."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchhdr.core.checks import check_training_rows, check_width
+from torchhdr.core.fitted import FittedModule, evaluating, from_json_tensor, to_json_tensor
+from torchhdr.core.scaling import observed_moments
+from torchhdr.core.tasks import Task, count_outputs, log_loss, log_probabilities
+
+_HELD_OUT_PARTS = 8  # a member holds out an eighth of the rows, or less among more members
+
+
+def count_folds(n_members: int) -> int:
+    """Say into how many folds rows are dealt."""
+    return max(n_members, _HELD_OUT_PARTS) * min(n_members, 2)
+
+
+def holds_out(fold: Tensor, n_members: int) -> Tensor:
+    """Tell, as ``(n_rows, n_members)``, which members must not learn from each row.
+
+    Member ``m`` holds out folds ``m`` and ``m + 1``, in a ring; higher folds train everyone.
+    So a row is held out by two members or by none, and those two show what averaging gains.
+    """
+    member = torch.arange(n_members, device=fold.device)
+    return (fold[:, None] == member) | (fold[:, None] == (member + 1) % n_members)
+
+
+class Ensemble(FittedModule):
+    """One or more networks that predict the same target, side by side.
+
+    Shape:
+        input: ``(n_rows, n_features)``, or ``(n_rows, n_members, n_features)`` to give each
+            member its own rows
+        output: ``(n_rows, n_members, n_outputs)``: values in the target's units, or logits
+    """
+
+    target_mean: Tensor  # shaped like one row's target; 0 for classes
+    target_scale: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.task: Task = "regression"
+        self.n_features, self.n_members = 0, 0
+        self.register_empty("target_mean", "target_scale")
+
+    def _adopt_data(self, x: Tensor, y: Tensor, task: Task, n_classes: int | None) -> int:
+        """Check the training data, take the target's units, and give the number of outputs."""
+        check_training_rows(x)
+        if len(y) != len(x):
+            raise ValueError(f"x has {len(x)} rows, but y has {len(y)}.")
+        n_outputs = count_outputs(task, y, n_classes)
+        self.task, self.n_features = task, x.shape[1]
+        if task == "regression":
+            self.target_mean, self.target_scale = observed_moments(y.to(x.dtype))
+        else:
+            self.target_mean, self.target_scale = x.new_zeros(()), x.new_ones(())
+        return n_outputs
+
+    def _standardize(self, y: Tensor) -> Tensor:
+        return (y - self.target_mean) / self.target_scale
+
+    def _score(self, x: Tensor) -> Tensor:
+        """Give standardized scores for ``x`` of shape ``(1 or n_members, n_rows, n_features)``."""
+        raise NotImplementedError
+
+    def parameter_groups(self, learning_rate: float | None = None) -> list[dict[str, Any]]:
+        """Give the groups for ``torch.optim.AdamW``, with their rates and weight decays."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_width(x, self.n_features)
+        if x.ndim != 2 and x.shape[1:-1] != (self.n_members,):
+            raise ValueError(f"x must have shape (n_rows, n_features); got {tuple(x.shape)}.")
+        scores = self._score(x[None] if x.ndim == 2 else x.transpose(0, 1))
+        # Under autocast the scores are 16-bit, too coarse for the target's own units.
+        scores = scores.to(self.target_mean.dtype)
+        return scores * self.target_scale.flatten() + self.target_mean.flatten()
+
+    def loss(
+        self, x: Tensor, y: Tensor, *, weight: Tensor | None = None, fold: Tensor | None = None
+    ) -> Tensor:
+        """Give the members' mean loss: log loss, or squared error over the target's variance.
+
+        Args:
+            x: ``(n_rows, n_features)``.
+            y: Targets or class labels.
+            weight: ``(n_rows,)``, with a mean near 1 over the whole table.
+            fold: ``(n_rows,)``, which members skip each row; see :func:`holds_out`.
+        """
+        losses = self._member_losses(self(x), y)
+        if fold is not None:
+            losses = losses * ~holds_out(fold, self.n_members)
+        return (losses if weight is None else losses * weight[:, None]).mean()
+
+    def _each_member(self, scores: Tensor) -> Tensor:
+        return scores if self.task == "regression" else log_probabilities(self.task, scores)
+
+    def _member_losses(self, scores: Tensor, y: Tensor) -> Tensor:
+        return self._losses(self._each_member(scores), y)
+
+    def _losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        y = y.reshape(len(y), 1, -1)
+        if self.task == "regression":
+            return ((outputs - y.to(outputs.dtype)) / self.target_scale.flatten()).square().mean(-1)
+        return log_loss(outputs, y)
+
+    def row_losses(self, scores: Tensor, y: Tensor) -> Tensor:
+        """Give the whole ensemble's loss on each row, estimated if only two members scored it.
+
+        The loss of an average of k members is near ``a + b / k``, exactly so for squared
+        error. A lone member's loss turns upward long before the ensemble's does.
+        """
+        together = self._losses(self.combine(scores).reshape(len(scores), 1, -1), y)[:, 0]
+        if scores.shape[1] == self.n_members:
+            return together
+        alone = self._member_losses(scores, y).mean(1)
+        return together - (alone - together) * (1 - 2 / self.n_members)
+
+    def combine(self, scores: Tensor) -> Tensor:
+        """Average members after the link: into values, or log-probabilities of each class."""
+        if self.task == "regression":
+            return scores.mean(1).view(len(scores), *self.target_mean.shape)
+        return self._each_member(scores).logsumexp(1) - math.log(scores.shape[1])
+
+    def predict(self, x: Tensor) -> Tensor:
+        """Give values, or probabilities ``(n_rows, n_classes)``, in bounded memory."""
+        with evaluating(self):
+            outputs = torch.cat([self.combine(self(rows)) for rows in self._chunks(x)])
+        return outputs if self.task == "regression" else outputs.exp()
+
+    def score_held_out(self, x: Tensor, fold: Tensor) -> tuple[Tensor, Tensor]:
+        """Score each row by the members that hold it out, if there are any.
+
+        Returns:
+            The positions of those rows, and their scores ``(n_held_out, 2, n_outputs)``;
+            with one member, that 2 is 1.
+        """
+        rows = [held.nonzero().flatten() for held in holds_out(fold, self.n_members).T]
+        positions = nn.utils.rnn.pad_sequence(rows, padding_value=-1)
+        with evaluating(self):
+            scores = torch.cat([self(x[chunk]) for chunk in self._chunks(positions)])
+        held_out, order = positions[positions >= 0].sort(stable=True)
+        n_judges = min(self.n_members, 2)
+        return held_out[::n_judges], scores[positions >= 0][order].unflatten(0, (-1, n_judges))
+
+    @staticmethod
+    def _chunks(rows: Tensor) -> tuple[Tensor, ...]:
+        # A CPU is quickest when activations stay in its cache; a GPU, when it is kept full.
+        return rows.split(256 if rows.device.type == "cpu" else 8192)
+
+    def get_extra_state(self) -> Tensor:
+        """Save the settings that are not tensors."""
+        return to_json_tensor({name: getattr(self, name) for name in self._settings})
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Load them."""
+        settings = from_json_tensor(state)
+        for name in self._settings:
+            setattr(self, name, settings[name])
+
+    _settings: tuple[str, ...] = ("task", "n_features", "n_members")

@@ -1,0 +1,231 @@
+"""The default network: small MLPs side by side, each on its own soft forest."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torchhdr.core.checks import check_choice, check_positive
+from torchhdr.core.dropout import dropout
+from torchhdr.core.fitted import empty_parameter
+from torchhdr.core.scaling import QuantileScaler
+from torchhdr.core.tasks import Task
+from torchhdr.trees.ensemble import Ensemble, holds_out
+from torchhdr.trees.exact import HardSplits
+from torchhdr.trees.forest import Forest
+from torchhdr.trees.grow import FOREST_KINDS, check_codes, grow_forest
+from torchhdr.trees.head_inputs import DenseInputs
+from torchhdr.trees.inputs import InputCodes
+from torchhdr.trees.paths import trace_paths
+from torchhdr.trees.readers import read_forest
+from torchhdr.trees.soft import SoftTrees
+from torchhdr.trees.soft_cpu import UNROLL
+
+_FOREST_ROW_SHARE = 0.35  # of a member's rows; members then differ, and overfit less
+_MIN_FOREST_ROWS = 200
+_LEAF_SHARPNESS = 4.0
+_ROUTE_SHARPNESS = 2.0  # short of saturation, so that routes can still be learned
+# The read-out shares one matrix product with the head; this slows its learning.
+_READOUT_SCALE = 0.2
+_LEARNING_RATE = 3e-3
+_WEIGHT_DECAY = 0.05
+
+
+class ForestMLP(Ensemble):
+    """An ensemble of MLPs whose first two layers are soft trees.
+
+    It departs from Lutz et al. (2023) in keeping the trees' structure: splits stay
+    axis-aligned and leaves stay block-diagonal. Each member feeds its leaves and the
+    quantile-scaled inputs to two SiLU layers, beside a linear read-out of the leaves.
+    NaN and category codes are routed by the trees. ``ForestMLP()`` is empty, ready to load
+    a state dict. See :class:`Ensemble` for shapes.
+
+    Example:
+        >>> x = torch.randn(200, 3)
+        >>> y = x[:, 0] * x[:, 1]
+        >>> network = ForestMLP.from_data(x, y, task="regression", n_members=2, n_trees=4)
+        >>> optimizer = torch.optim.AdamW(network.parameter_groups())
+        >>> network.loss(x, y).backward()
+        >>> optimizer.step()
+        >>> network.predict(x).shape
+        torch.Size([200])
+    """
+
+    _settings = (*Ensemble._settings, "dropout")
+    has_slots: Tensor  # (n_features,), the columns that the trees read as categories
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dropout = 0.0
+        self.codes = InputCodes(torch.float32)
+        self.scaler = QuantileScaler()
+        self.inputs = DenseInputs()
+        self.trees = SoftTrees()
+        self.register_empty("has_slots", dtype=torch.bool)
+        # Each is (n_members, n_out, n_in); a bias has an n_in of 1.
+        self.leaf_weight, self.input_weight, self.input_bias = (empty_parameter() for _ in range(3))
+        self.hidden_weight, self.hidden_bias = empty_parameter(), empty_parameter()
+        self.output_weight, self.output_bias = empty_parameter(), empty_parameter()
+
+    @classmethod
+    def from_data(
+        cls,
+        x: Tensor,
+        y: Tensor,
+        *,
+        task: Task,
+        forest: Any = "xgboost",
+        categorical: Sequence[int] = (),
+        n_classes: int | None = None,
+        weight: Tensor | None = None,
+        fold: Tensor | None = None,
+        n_members: int = 8,
+        n_trees: int = 64,
+        depth: int = 4,
+        width: int = 128,
+        dropout: float = 0.1,
+        seed: int = 0,
+    ) -> Self:
+        """Build an untrained network, on the device of ``x``.
+
+        Args:
+            x: ``(n_rows, n_features)``, with NaN for missing.
+            y: Targets ``(n_rows,)`` or ``(n_rows, n_targets)``, or labels from 0.
+            task: "regression", "binary" or "multiclass".
+            forest: "xgboost" or "random_forest", to grow one for each member; or a fitted
+                model, whose trees the members share out.
+            categorical: The columns that hold category codes.
+            n_classes: For "multiclass"; if None, the largest label plus one.
+            weight: ``(n_rows,)``, the rows' weights in growing the forests.
+            fold: ``(n_rows,)``, as will be passed to :meth:`loss`. Each member grows its
+                forest without the rows that it holds out.
+            n_members: The number of networks.
+            n_trees: Each member's number of trees. Of a fitted model it takes that many,
+                or more if some would otherwise go unused.
+            depth: The depth of grown trees.
+            width: The width of the two hidden layers.
+            dropout: The rate on the leaves and the hidden layers.
+            seed: For the forests and the initial weights.
+        """
+        check_positive(n_members=n_members, n_trees=n_trees, depth=depth, width=width)
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1; got {dropout}.")
+        x = x.detach().to(torch.get_default_dtype())
+        network = cls()
+        network.n_members, network.dropout = n_members, dropout
+        n_outputs = network._adopt_data(x, y, task, n_classes)
+        generator = torch.Generator().manual_seed(seed)
+        if isinstance(forest, str):
+            check_choice("forest", forest, FOREST_KINDS)
+            check_codes(x, categorical)
+            members = []
+            fold = torch.full((len(x),), -1) if fold is None else fold.cpu()
+            for member, held_out in enumerate(holds_out(fold, n_members).T):
+                rows = _draw_rows(held_out, generator).to(x.device)
+                grown = grow_forest(
+                    x[rows],
+                    network._standardize(y[rows]),
+                    None if weight is None else weight[rows],
+                    task=task,
+                    n_outputs=n_outputs,
+                    kind=forest,
+                    n_trees=n_trees,
+                    depth=depth,
+                    categorical=categorical,
+                    seed=seed * n_members + member,
+                )
+                members.append(grown)
+            trees = Forest.join(*members)
+        else:
+            trees = _share_out(read_forest(forest), x.shape[1], n_members, n_trees)
+        network._build_trees(trees, x, categorical)
+        network._build_head(width, n_outputs, generator)
+        return network.to(x.device)
+
+    def _build_trees(self, forest: Forest, x: Tensor, categorical: Sequence[int]) -> None:
+        self.codes = InputCodes.from_forest(forest, torch.float32).to(x.device)
+        self.has_slots = torch.isin(torch.arange(x.shape[1]).to(x.device), self.codes.categorical)
+        x = self.codes.mark_missing(x)
+        self.scaler = QuantileScaler.from_data(x)
+        self.inputs = DenseInputs.from_data(x, {*categorical, *self.codes.categorical.tolist()})
+        splits = HardSplits.from_forest(forest, self.codes)
+        self.trees = SoftTrees.from_splits(
+            splits,
+            trace_paths(splits, multiple=UNROLL, dtype=x.dtype),
+            x,
+            scaled=self.scaler(x),
+            n_forests=self.n_members,
+            leaf_sharpness=_LEAF_SHARPNESS,
+            route_sharpness=_ROUTE_SHARPNESS,
+        )
+
+    def _build_head(self, width: int, n_outputs: int, generator: torch.Generator) -> None:
+        def uniform(n_out: int, n_in: int, fan_in: int) -> nn.Parameter:
+            unit = torch.rand(self.n_members, n_out, n_in, generator=generator)
+            return nn.Parameter((2 * unit - 1) / fan_in**0.5)
+
+        n_leaves, n_inputs = self.trees.bias.numel() // self.n_members, self.inputs.width
+        self.leaf_weight = uniform(width + n_outputs, n_leaves, n_leaves)
+        # Starting the read-out at the forest's leaf values measured worse than starting at 0.
+        self.leaf_weight.data[:, width:] = 0
+        self.input_weight = uniform(width, n_inputs, n_inputs)
+        self.input_bias = uniform(width, 1, n_inputs)
+        self.hidden_weight, self.hidden_bias = (
+            uniform(width, width, width),
+            uniform(width, 1, width),
+        )
+        self.output_weight = uniform(n_outputs, width, width)
+        self.output_bias = uniform(n_outputs, 1, width)
+
+    def _score(self, x: Tensor) -> Tensor:
+        rate = self.dropout if self.training else 0.0
+        x = self.codes.mark_missing(x.to(self.leaf_weight.dtype))
+        scaled = self.scaler(x)
+        leaves = self.trees(torch.where(self.has_slots, self.codes(x), scaled).mT, rate)
+        leaves = leaves.view(self.n_members, self.leaf_weight.shape[-1], x.shape[1])
+        from_leaves, readout = torch.bmm(self.leaf_weight, leaves).split(
+            [self.hidden_weight.shape[1], self.output_weight.shape[1]], 1
+        )
+        inputs = self.inputs(x, scaled).mT.expand(self.n_members, -1, -1)
+        hidden = from_leaves + torch.baddbmm(self.input_bias, self.input_weight, inputs)
+        hidden = dropout(functional.silu(hidden), rate)
+        hidden = torch.baddbmm(self.hidden_bias, self.hidden_weight, hidden)
+        hidden = dropout(functional.silu(hidden), rate)
+        scores = torch.baddbmm(self.output_bias, self.output_weight, hidden)
+        return scores.add(readout, alpha=_READOUT_SCALE).permute(2, 0, 1)
+
+    def parameter_groups(self, learning_rate: float | None = None) -> list[dict[str, Any]]:
+        """Give the groups for ``torch.optim.AdamW``, around a rate of 3e-3 by default."""
+        rate, trees = learning_rate or _LEARNING_RATE, self.trees
+        routes = [p for p in (trees.missing_route, trees.slot_route) if p is not None]
+        head = [self.input_weight, self.hidden_weight, self.output_weight]
+        biases = [self.input_bias, self.hidden_bias, self.output_bias]
+        return [
+            {"params": [trees.stretch, trees.shift], "lr": 10 * rate, "weight_decay": 0.0},
+            {
+                "params": [trees.weight, trees.bias, *routes, *biases],
+                "lr": rate,
+                "weight_decay": 0.0,
+            },
+            {"params": [self.leaf_weight], "lr": rate / 2, "weight_decay": _WEIGHT_DECAY},
+            {"params": head, "lr": rate, "weight_decay": _WEIGHT_DECAY},
+        ]
+
+
+def _draw_rows(held_out: Tensor, generator: torch.Generator) -> Tensor:
+    rows = torch.randperm(len(held_out), generator=generator)
+    if not held_out.all():
+        rows = rows[~held_out[rows]]
+    return rows[: max(_MIN_FOREST_ROWS, round(_FOREST_ROW_SHARE * len(rows)))]
+
+
+def _share_out(forest: Forest, n_features: int, n_members: int, n_trees: int) -> Forest:
+    if forest.n_features != n_features:
+        raise ValueError(f"The forest reads {forest.n_features} columns, but x has {n_features}.")
+    each = max(min(n_trees, forest.n_trees), -(-forest.n_trees // n_members))
+    # Dealing trees in turn would tie a member to one class; a shuffle mixes classes and rounds.
+    order = np.random.default_rng(0).permutation(forest.n_trees)
+    return forest.select(order[np.arange(n_members * each) % forest.n_trees])

@@ -1,0 +1,57 @@
+"""A table as the input of a dense layer."""
+
+from collections.abc import Collection
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from torchhdr.core.fitted import FixedDtypeModule
+
+_MAX_INDICATED_LEVELS = 64  # rarer levels reach a network through its trees alone
+
+
+class DenseInputs(FixedDtypeModule):
+    """Scaled numbers with 0 for missing, then indicators of holes and of common levels.
+
+    Shape:
+        x, scaled: ``(*, n_features)``
+        output: ``(*, width)``
+    """
+
+    numeric: Tensor
+    with_holes: Tensor
+    level_column: Tensor
+    level_value: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_empty("numeric", "with_holes", "level_column", dtype=torch.long)
+        self.register_empty("level_value", dtype=torch.float32)
+
+    @classmethod
+    def from_data(cls, x: Tensor, categorical: Collection[int]) -> Self:
+        """Find the columns of ``x`` that have holes, and the levels of the categorical ones."""
+        inputs = cls().to(x.device)
+        numeric = [column for column in range(x.shape[1]) if column not in categorical]
+        inputs.numeric = torch.tensor(numeric, dtype=torch.long, device=x.device)
+        inputs.with_holes = x.isnan().any(0).nonzero().flatten()
+        columns, values = [inputs.level_column], [inputs.level_value]
+        for column in sorted(categorical):
+            levels, counts = x[~x[:, column].isnan(), column].float().unique(return_counts=True)
+            common = levels[counts.argsort(descending=True, stable=True)[:_MAX_INDICATED_LEVELS]]
+            columns.append(torch.full_like(common, column, dtype=torch.long))
+            values.append(common)
+        inputs.level_column, inputs.level_value = torch.cat(columns), torch.cat(values)
+        return inputs
+
+    @property
+    def width(self) -> int:
+        """The number of output columns."""
+        return len(self.numeric) + len(self.with_holes) + len(self.level_column)
+
+    def forward(self, x: Tensor, scaled: Tensor) -> Tensor:
+        numbers = scaled.index_select(-1, self.numeric).nan_to_num(0.0)
+        holes = x.index_select(-1, self.with_holes).isnan()
+        levels = x.index_select(-1, self.level_column).float() == self.level_value
+        return torch.cat([numbers, holes.to(numbers.dtype), levels.to(numbers.dtype)], -1)

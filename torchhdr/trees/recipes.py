@@ -1,0 +1,47 @@
+"""The networks that a TreeMLP can train, by name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+
+from torchhdr.trees.dense_mlp import DenseMLP
+from torchhdr.trees.ensemble import Ensemble
+from torchhdr.trees.forest_mlp import ForestMLP
+
+Recipe = Literal["ensemble", "dense", "random"]
+
+_SIZES = ("n_members", "n_trees", "depth", "width", "dropout")
+_ALWAYS = ("task", "categorical", "n_classes", "seed")
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    network: type[ForestMLP] | type[DenseMLP]
+    sizes: tuple[str, ...]  # the options that apply
+    average_decay: float
+    has_trees: bool = True
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        """Raise if an option is set that would have no effect."""
+        idle = [name for name in _SIZES if options[name] is not None and name not in self.sizes]
+        if not self.has_trees and options["forest"] != "xgboost":
+            idle.append("forest")
+        if idle:
+            raise ValueError(f"{idle} cannot be set with recipe={options['recipe']!r}.")
+
+    def build(
+        self, x: Tensor, y: Tensor, options: Mapping[str, Any], weight: Tensor | None, fold: Tensor
+    ) -> Ensemble:
+        """Build the untrained network; options that are None take its defaults."""
+        chosen = {n: options[n] for n in (*_ALWAYS, *self.sizes) if options[n] is not None}
+        forest = options["forest"] if self.has_trees else None
+        return self.network.from_data(x, y, forest=forest, weight=weight, fold=fold, **chosen)
+
+
+RECIPES = {
+    "ensemble": _Recipe(ForestMLP, _SIZES, average_decay=0.99),
+    "dense": _Recipe(DenseMLP, ("n_trees", "depth", "width"), average_decay=0.0),
+    "random": _Recipe(DenseMLP, ("width",), average_decay=0.0, has_trees=False),
+}
