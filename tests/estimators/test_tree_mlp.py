@@ -9,7 +9,6 @@ import pytest
 import safetensors
 import safetensors.torch
 import torch
-from sklearn.metrics import log_loss
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import torchhdr
@@ -36,8 +35,8 @@ def classifier():
     [TreeMLPRegressor(**SMALL), TreeMLPClassifier(**SMALL)],
     expected_failed_checks=lambda _: {
         "check_sample_weight_equivalence_on_dense_data": "Repeated rows fall in other batches.",
-        "check_methods_subset_invariance": "float32 sums depend on the batch's size, near 1e-7.",
-        "check_methods_sample_order_invariance": "They also depend on a row's place in it.",
+        "check_methods_subset_invariance": "float32 sums may depend on the batch's size.",
+        "check_methods_sample_order_invariance": "They may also depend on a row's place in it.",
     },
 )
 def test_scikit_learn_checks(estimator, check):
@@ -48,8 +47,15 @@ def test_learns_from_text_and_holes(regressor, classifier):
     assert regressor.score(FRAME[400:], Y[400:]) > 0.8
     assert classifier.score(FRAME[400:], LABELS[400:]) > 0.75
     assert classifier.classes_.tolist() == ["low", "mid", "top"]
-    fresh = log_loss(LABELS[400:], classifier.predict_proba(FRAME[400:]))
-    assert classifier.held_out_metrics_["loss"] == pytest.approx(fresh, abs=0.15)
+
+
+def test_held_out_metrics_show_that_noise_cannot_be_learned():
+    x, y = np.split(np.random.default_rng(0).normal(size=(1500, 6)), [5], axis=1)
+    model = TreeMLPClassifier(**SMALL | {"n_members": 8, "patience": None, "max_epochs": 30}).fit(
+        x, y[:, 0] > 0
+    )
+    assert model.score(x, y > 0) > 0.65
+    assert model.held_out_metrics_["accuracy"] == pytest.approx(0.5, abs=0.06)
 
 
 def test_any_frame_in_any_order_gives_the_same_predictions(regressor):

@@ -1,7 +1,13 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 import xgboost as xgb
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from sklearn import metrics
@@ -141,10 +147,37 @@ def test_other_precisions_train(precision):
     assert (model.predict(X) - Y).square().mean() < 0.6 * Y.var()
 
 
-def test_two_processes_train_one_model():
-    model = TreeMLP("regression", **SMALL)
-    make_trainer(15, devices=2, strategy="ddp_spawn").fit(model, loader())
-    assert (model.predict(X) - Y).square().mean() < 0.6 * Y.var()
+def train_one_rank(folder):
+    torch.manual_seed(int(os.environ["LOCAL_RANK"]))
+    model = TreeMLP("regression", seed=int(os.environ["LOCAL_RANK"]), **SMALL)
+    trainer = make_trainer(15, devices=2, strategy="ddp")
+    trainer.fit(model, loader())
+    torch.save((model.predict(X), trainer.global_step), f"{folder}/{trainer.global_rank}")
+    trainer.strategy.barrier()
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
+
+
+def test_two_processes_share_the_rows_and_end_with_one_model(tmp_path):
+    code = f"import tests.lightning.test_tree_mlp as t; t.train_one_rank({str(tmp_path)!r})"
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", code],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | address | {"LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"},
+        )
+        for rank in "01"
+    ]
+    try:
+        for process in ranks:
+            process.wait(200)
+    finally:
+        for process in ranks:
+            process.kill()
+    (first, n_steps), (second, _) = (torch.load(tmp_path / rank) for rank in "01")
+    assert n_steps == 15 * 4
+    assert torch.equal(first, second)
+    assert (first - Y).square().mean() < 0.6 * Y.var()
 
 
 def test_new_table_is_coded_as_the_training_table_was(tmp_path):

@@ -59,7 +59,7 @@ def test_member_learns_nothing_from_the_rows_it_holds_out():
     y, hidden = TARGETS["binary"], holds_out(FOLD, 4)[:, 0]
     outputs = []
     for labels in (y, torch.where(hidden, 1 - y, y)):
-        network = build(task="binary", y=labels, fold=FOLD, dropout=0.0)
+        network = build(task="binary", y=labels, fold=FOLD, dropout=0.0, depth=2, categorical=())
         outputs.append(train(network, X, labels, n_steps=3, fold=FOLD)(X[~X.isnan().any(1)]))
     assert_close(outputs[0][:, 0], outputs[1][:, 0])
     assert (outputs[0][:, 2] - outputs[1][:, 2]).abs().max() > 0.01

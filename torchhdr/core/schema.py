@@ -155,7 +155,7 @@ class Schema:
             return [frame[labels[column.name]] for column in self.features]
         if frame.shape[1] != len(self.columns):
             raise ValueError(
-                f"X has {frame.shape[1]} features, but the model is expecting "
+                f"X has {frame.shape[1]} features, but torchhdr is expecting "
                 f"{len(self.columns)} features as input."
             )
         pairs = zip(self.columns, frame.items(), strict=True)

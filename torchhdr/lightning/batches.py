@@ -82,7 +82,9 @@ def _as_it_is(batch: Any) -> Any:
 def load_rows(rows: Rows, batch_size: int | None, *, shuffle: bool) -> DataLoader[Rows]:
     """Make a loader that Lightning can shard. Batches default to 256, or 64 for small tables."""
     batch_size = batch_size or (64 if len(rows.x) < _SMALL_TABLE else 256)
-    return DataLoader(_WholeBatches(rows), batch_size, shuffle=shuffle, collate_fn=_as_it_is)
+    return DataLoader(
+        _WholeBatches(rows), batch_size=batch_size, shuffle=shuffle, collate_fn=_as_it_is
+    )
 
 
 def sample_rows(loader: Iterable[Any], limit: int, seed: int) -> Rows:

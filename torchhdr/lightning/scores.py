@@ -23,7 +23,7 @@ class Scores:
         else:
             metrics["accuracy"] = MeanMetric()
         if task == "binary":
-            metrics["auc"] = BinaryAUROC(validate_args=False)
+            metrics |= {"auc": BinaryAUROC(validate_args=False), "positives": MeanMetric()}
         self._metrics = {name: metric.to(device) for name, metric in metrics.items()}
 
     def update(self, outputs: Tensor, y: Tensor, losses: Tensor, weight: Tensor | None) -> None:
@@ -37,7 +37,12 @@ class Scores:
             metrics["accuracy"].update(outputs.argmax(-1) == y)
         if self.task == "binary":
             metrics["auc"].update(outputs[:, 1].exp().clamp(max=1), y.long())
+            metrics["positives"].update(y.float())
 
     def compute(self, prefix: str) -> dict[str, Tensor]:
         """Give the results over all processes."""
-        return {f"{prefix}_{name}": metric.compute() for name, metric in self._metrics.items()}
+        metrics = dict(self._metrics)
+        # With one class only, AUC is undefined, and TorchMetrics would give 0.
+        if self.task == "binary" and not 0 < metrics.pop("positives").compute() < 1:
+            del metrics["auc"]
+        return {f"{prefix}_{name}": metric.compute() for name, metric in metrics.items()}
