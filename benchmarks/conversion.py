@@ -77,7 +77,8 @@ def main() -> None:
 
     print_header("job", "torchhdr, ms", "peer", "peer, ms", "peer / torchhdr")
     for job, ours, peer, theirs in jobs:
-        ms = {k: 1000 * t for k, t in median_times({"ours": ours, "peer": theirs}, 9).items()}
+        times = median_times({"ours": ours, "peer": theirs}, 9, 30 if " 1 rows" in job else 1)
+        ms = {name: 1000 * seconds for name, seconds in times.items()}
         print_row([job, ms["ours"], peer, ms["peer"], round(ms["peer"] / ms["ours"], 2)])
 
 

@@ -1,7 +1,7 @@
 import torch
 from scipy import stats
 
-from torchhdr.core.folds import folds_from_ids, folds_from_values
+from torchhdr.core.folds import folds_from_ids, ids_from_values
 
 
 def test_ids_give_even_folds_that_follow_no_period():
@@ -14,6 +14,6 @@ def test_ids_give_even_folds_that_follow_no_period():
 def test_values_give_even_folds_whatever_the_batch():
     x = torch.cartesian_prod(*[torch.arange(-10.0, 10)] * 3)
     x[x == 3] = torch.nan
-    fold = folds_from_values(x, 16)
-    assert stats.chisquare(fold.bincount()).pvalue > 0.001
-    assert torch.equal(folds_from_values(x.double().flip(0)[:50], 16), fold.flip(0)[:50])
+    ids = ids_from_values(x)
+    assert stats.chisquare(folds_from_ids(ids, 16).bincount()).pvalue > 0.001
+    assert torch.equal(ids_from_values(x.double().flip(0)[:50]), ids.flip(0)[:50])

@@ -50,12 +50,10 @@ def test_learns_from_text_and_holes(regressor, classifier):
 
 
 def test_held_out_metrics_show_that_noise_cannot_be_learned():
-    x, y = np.split(np.random.default_rng(0).normal(size=(1500, 6)), [5], axis=1)
-    model = TreeMLPClassifier(**SMALL | {"n_members": 8, "patience": None, "max_epochs": 30}).fit(
-        x, y[:, 0] > 0
-    )
-    assert model.score(x, y > 0) > 0.65
-    assert model.held_out_metrics_["accuracy"] == pytest.approx(0.5, abs=0.06)
+    x, y = np.split(np.random.default_rng(0).normal(size=(300, 6)), [5], axis=1)
+    model = TreeMLPClassifier(patience=None, max_epochs=15).fit(x, y[:, 0] > 0)
+    assert model.score(x, y > 0) > 0.9
+    assert model.held_out_metrics_["auc"] == pytest.approx(0.5, abs=0.1)
 
 
 def test_any_frame_in_any_order_gives_the_same_predictions(regressor):

@@ -9,10 +9,9 @@ from torch.testing import assert_close
 
 from tests.data import classes, mixed_frame, numeric_table
 from torchhdr import ForestMLP
-from torchhdr.core.folds import folds_from_ids
 from torchhdr.tables.infer import infer_schema
 from torchhdr.trees.dense_mlp import DenseMLP
-from torchhdr.trees.ensemble import count_folds, holds_out
+from torchhdr.trees.ensemble import holds_out
 
 FRAME, Y = mixed_frame()
 X = torch.from_numpy(infer_schema(FRAME, ["plot"]).encode_finite(FRAME))
@@ -22,7 +21,7 @@ TARGETS = {
     "multiclass": torch.from_numpy(classes(Y, 3)),
 }
 SIZES = {ForestMLP: {"n_members": 4, "n_trees": 8, "width": 16}, DenseMLP: {"width": 64}}
-FOLD = folds_from_ids(torch.arange(len(X)), count_folds(4))
+IDS = torch.arange(len(X))
 
 
 def build(cls=ForestMLP, task="regression", x=X, y=None, **options):
@@ -56,11 +55,11 @@ def test_learns_from_holes_and_categories(cls, task, forest, device):
 
 
 def test_member_learns_nothing_from_the_rows_it_holds_out():
-    y, hidden = TARGETS["binary"], holds_out(FOLD, 4)[:, 0]
+    y, hidden = TARGETS["binary"], holds_out(IDS, 4)[:, 0]
     outputs = []
     for labels in (y, torch.where(hidden, 1 - y, y)):
-        network = build(task="binary", y=labels, fold=FOLD, dropout=0.0, depth=2, categorical=())
-        outputs.append(train(network, X, labels, n_steps=3, fold=FOLD)(X[~X.isnan().any(1)]))
+        network = build(task="binary", y=labels, row_id=IDS, dropout=0.0, depth=2, categorical=())
+        outputs.append(train(network, X, labels, n_steps=3, row_id=IDS)(X[~X.isnan().any(1)]))
     assert_close(outputs[0][:, 0], outputs[1][:, 0])
     assert (outputs[0][:, 2] - outputs[1][:, 2]).abs().max() > 0.01
 
@@ -68,9 +67,8 @@ def test_member_learns_nothing_from_the_rows_it_holds_out():
 @pytest.mark.parametrize("n_members", [1, 2, 3, 8, 12])
 def test_held_out_scores_come_from_the_members_that_hold_each_row_out(n_members):
     network = build(n_members=n_members).eval()
-    fold = folds_from_ids(torch.arange(len(X)), count_folds(n_members))
-    hidden = holds_out(fold, n_members)
-    rows, scores = network.score_held_out(X, fold)
+    hidden = holds_out(IDS, n_members)
+    rows, scores = network.score_held_out(X, IDS)
     assert torch.equal(rows, hidden.any(1).nonzero().flatten())
     assert_close(scores.flatten(0, 1).sort(0).values, network(X)[hidden].sort(0).values)
     assert_close(scores.sum(1), (network(X) * hidden[..., None]).sum(1)[rows])
@@ -106,8 +104,8 @@ def test_reloads_without_data_and_draws_only_from_its_seed(cls):
 def test_training_step_never_reads_a_value(task):
     """A step that waited for the device could not be captured in a CUDA graph."""
     network = build(task=task).to("meta")
-    x, y, fold = (tensor.to("meta") for tensor in (X, TARGETS[task], FOLD))
-    network.loss(x, y, fold=fold, weight=torch.ones_like(fold)).backward()
+    x, y, ids = (tensor.to("meta") for tensor in (X, TARGETS[task], IDS))
+    network.loss(x, y, row_id=ids, weight=torch.ones_like(ids)).backward()
     assert all(parameter.grad is not None for parameter in network.parameters())
 
 

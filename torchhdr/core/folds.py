@@ -21,9 +21,9 @@ def folds_from_ids(row_id: Tensor, n_folds: int) -> Tensor:
     return (row_id + _scramble(row_id // n_folds)) % n_folds
 
 
-def folds_from_values(x: Tensor, n_folds: int) -> Tensor:
-    """Hash each row of ``x`` to a fold; equal rows share one."""
+def ids_from_values(x: Tensor) -> Tensor:
+    """Hash each row of ``x`` to an id; equal rows share one."""
     # NaN has many bit patterns.
     bits = x.detach().flatten(1).float().nan_to_num(-1e30).view(torch.int32).long()
     column = torch.arange(bits.shape[1], device=x.device)
-    return _scramble(_scramble(bits + (bits >> 31) + _scramble(column + 1)).sum(1)) % n_folds
+    return _scramble(_scramble(bits + (bits >> 31) + _scramble(column + 1)).sum(1))

@@ -13,6 +13,7 @@ from torch import Tensor
 _CHECKPOINT_KEY = "torchhdr_averaging"
 # An epoch of a small table is a few steps, too few for the average to move.
 _MIN_STEPS_PER_EPOCH = 40
+_MIN_GAIN = 1e-3  # the share by which the loss must fall to renew patience
 
 
 @dataclass
@@ -23,8 +24,9 @@ class _Run:
     n_steps: int = 0
     best_state: dict[str, Tensor] | None = None
     best_loss: float = math.inf
-    best_step: int = 0
-    n_reviews_since_best: int = 0
+    loss_at_gain: float = math.inf
+    step_at_gain: int = 0
+    n_reviews_since_gain: int = 0
 
 
 class AveragedModule(LightningModule):
@@ -94,12 +96,13 @@ class AveragedModule(LightningModule):
             return
         if not math.isfinite(loss) and run.best_state is None:
             raise FloatingPointError("Training diverged. Lower the learning rate.")
-        run.n_reviews_since_best += 1
+        run.n_reviews_since_gain += 1
         if loss < run.best_loss:
             run.best_state, run.best_loss = self._copy_average(), loss
-            run.best_step, run.n_reviews_since_best = run.n_steps, 0
-        waited = min(run.n_reviews_since_best, (run.n_steps - run.best_step) / _MIN_STEPS_PER_EPOCH)
-        if waited >= self.patience:
+        if loss < (1 - _MIN_GAIN) * run.loss_at_gain:
+            run.loss_at_gain, run.step_at_gain, run.n_reviews_since_gain = loss, run.n_steps, 0
+        long_epochs = (run.n_steps - run.step_at_gain) / _MIN_STEPS_PER_EPOCH
+        if min(run.n_reviews_since_gain, long_epochs) >= self.patience:
             self.trainer.should_stop = True
 
     def _copy_average(self) -> dict[str, Tensor]:

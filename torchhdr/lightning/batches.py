@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from torchhdr.core.folds import folds_from_ids, folds_from_values
+from torchhdr.core.folds import ids_from_values
 
 _SMALL_TABLE = 2000
 
@@ -52,11 +52,9 @@ class Rows(NamedTuple):
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
         return type(self)._make(None if part is None else change(part) for part in self)
 
-    def folds(self, n_folds: int) -> Tensor:
-        """Give each row's fold, from its id or else from its values."""
-        if self.row_id is None:
-            return folds_from_values(self.x, n_folds)
-        return folds_from_ids(self.row_id, n_folds)
+    def ids(self) -> Tensor:
+        """Give the rows' ids, or else hashes of their values."""
+        return ids_from_values(self.x) if self.row_id is None else self.row_id
 
 
 class _WholeBatches(Dataset[Rows]):

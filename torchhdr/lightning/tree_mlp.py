@@ -20,7 +20,6 @@ from torchhdr.lightning.data import TableDataModule
 from torchhdr.lightning.graphs import GraphedLoss, can_replay
 from torchhdr.lightning.scores import Scores
 from torchhdr.tables.target import Target
-from torchhdr.trees.ensemble import count_folds
 from torchhdr.trees.forest import Forest
 from torchhdr.trees.grow import FOREST_KINDS
 from torchhdr.trees.readers import read_forest
@@ -50,7 +49,7 @@ class TreeMLP(AveragedModule):
         n_members, n_trees, depth, width, dropout: As in :meth:`ForestMLP.from_data`.
             If None, the recipe's own.
         learning_rate: If None, the recipe's own.
-        patience: Epochs without improvement before stopping, an epoch counting as at least 40
+        patience: Epochs without a gain of 0.1% before stopping, an epoch counting as at least 40
             steps. If None, training runs to the Trainer's limit and keeps the last average.
         seed: For the forests and the initial weights. Dropout follows torch's generator.
         input_module: Applied to ``x`` first, and trained too; trees are grown on its output.
@@ -169,7 +168,7 @@ class TreeMLP(AveragedModule):
             sample.target.cpu(),
             options | {"forest": self._source or options["forest"]},
             weight=sample.weight,
-            fold=sample.folds(count_folds(options["n_members"] or 1)).cpu(),
+            row_id=sample.ids(),
         )
         return network.state_dict()
 
@@ -204,15 +203,14 @@ class TreeMLP(AveragedModule):
                 stacklevel=2,
             )
 
-    def _network_loss(self, x: Tensor, y: Tensor, fold: Tensor, *weight: Tensor) -> Tensor:
-        return self.network.loss(x, y, fold=fold, weight=weight[0] if weight else None)
+    def _network_loss(self, x: Tensor, y: Tensor, row_id: Tensor, *weight: Tensor) -> Tensor:
+        return self.network.loss(x, y, row_id=row_id, weight=weight[0] if weight else None)
 
     def training_step(self, batch: Any) -> Tensor:
         """Give the loss. Nothing is logged here: that would cost more than a step on a GPU."""
         rows = Rows.of(batch)
-        fold = rows.folds(count_folds(self.network.n_members))
         weight = () if rows.weight is None else (rows.weight,)
-        return self._loss(self.input_module(rows.x), rows.target, fold, *weight)
+        return self._loss(self.input_module(rows.x), rows.target, rows.ids(), *weight)
 
     def on_train_epoch_end(self) -> None:
         """Score each sampled row by the members that hold it out."""
@@ -220,9 +218,7 @@ class TreeMLP(AveragedModule):
             return
         rows = self._sample.to(self.device)
         with self.averaged():
-            held_out, scores = self.network.score_held_out(
-                self._inputs(rows.x), rows.folds(count_folds(self.network.n_members))
-            )
+            held_out, scores = self.network.score_held_out(self._inputs(rows.x), rows.ids())
         if len(held_out):
             self._update_scores(scores, rows.take(held_out))
             self._report("val")

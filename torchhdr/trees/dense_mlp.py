@@ -27,7 +27,7 @@ class DenseMLP(Ensemble):
 
     Its first two layers start as a forest's splits and leaves, and then every weight
     trains. Holes are filled and flagged, and categories are one-hot coded. It is an
-    :class:`Ensemble` of one member, which holds out fold 0.
+    :class:`Ensemble` of one member.
     """
 
     _settings = (*Ensemble._settings, "from_trees")
@@ -52,7 +52,7 @@ class DenseMLP(Ensemble):
         categorical: Sequence[int] = (),
         n_classes: int | None = None,
         weight: Tensor | None = None,
-        fold: Tensor | None = None,
+        row_id: Tensor | None = None,
         n_trees: int | None = None,
         depth: int = 3,
         width: int = 2048,
@@ -84,7 +84,7 @@ class DenseMLP(Ensemble):
             initialize(network.layers, forest, x, scaled=inputs)
         elif forest is not None:
             check_choice("forest", forest, FOREST_KINDS)
-            rows = slice(None) if fold is None or not fold.any() else fold != 0
+            rows = network._rows_to_grow_on(len(x), row_id)[0].to(x.device)
             grown = grow_forest(
                 inputs[rows],
                 network._standardize(y[rows]),

@@ -8,23 +8,21 @@ from torch import Tensor, nn
 
 from torchhdr.core.checks import check_training_rows, check_width
 from torchhdr.core.fitted import FittedModule, evaluating, from_json_tensor, to_json_tensor
+from torchhdr.core.folds import folds_from_ids
 from torchhdr.core.scaling import observed_moments
 from torchhdr.core.tasks import Task, count_outputs, log_loss, log_probabilities
 
 _HELD_OUT_PARTS = 8  # a member holds out an eighth of the rows, or less among more members
 
 
-def count_folds(n_members: int) -> int:
-    """Say into how many folds rows are dealt."""
-    return max(n_members, _HELD_OUT_PARTS) * min(n_members, 2)
-
-
-def holds_out(fold: Tensor, n_members: int) -> Tensor:
+def holds_out(row_id: Tensor, n_members: int) -> Tensor:
     """Tell, as ``(n_rows, n_members)``, which members must not learn from each row.
 
-    Member ``m`` holds out folds ``m`` and ``m + 1``, in a ring; higher folds train everyone.
-    So a row is held out by two members or by none, and those two show what averaging gains.
+    Rows are dealt into folds. Member ``m`` holds out folds ``m`` and ``m + 1``, in a ring,
+    and higher folds train everyone. So a row is held out by two members or by none, and
+    those two show what averaging gains.
     """
+    fold = folds_from_ids(row_id, max(n_members, _HELD_OUT_PARTS) * min(n_members, 2))
     member = torch.arange(n_members, device=fold.device)
     return (fold[:, None] == member) | (fold[:, None] == (member + 1) % n_members)
 
@@ -60,6 +58,13 @@ class Ensemble(FittedModule):
             self.target_mean, self.target_scale = x.new_zeros(()), x.new_ones(())
         return n_outputs
 
+    def _rows_to_grow_on(self, n_rows: int, row_id: Tensor | None) -> Tensor:
+        """Tell, as ``(n_members, n_rows)`` on the CPU, which rows each member may see."""
+        if row_id is None:
+            return torch.ones(self.n_members, n_rows, dtype=torch.bool)
+        held_out = holds_out(row_id.cpu(), self.n_members).T
+        return ~held_out | held_out.all(1, keepdim=True)
+
     def _standardize(self, y: Tensor) -> Tensor:
         return (y - self.target_mean) / self.target_scale
 
@@ -81,7 +86,7 @@ class Ensemble(FittedModule):
         return scores * self.target_scale.flatten() + self.target_mean.flatten()
 
     def loss(
-        self, x: Tensor, y: Tensor, *, weight: Tensor | None = None, fold: Tensor | None = None
+        self, x: Tensor, y: Tensor, *, weight: Tensor | None = None, row_id: Tensor | None = None
     ) -> Tensor:
         """Give the members' mean loss: log loss, or squared error over the target's variance.
 
@@ -89,11 +94,11 @@ class Ensemble(FittedModule):
             x: ``(n_rows, n_features)``.
             y: Targets or class labels.
             weight: ``(n_rows,)``, with a mean near 1 over the whole table.
-            fold: ``(n_rows,)``, which members skip each row; see :func:`holds_out`.
+            row_id: ``(n_rows,)`` integers. If given, members skip the rows that they hold out.
         """
         losses = self._member_losses(self(x), y)
-        if fold is not None:
-            losses = losses * ~holds_out(fold, self.n_members)
+        if row_id is not None:
+            losses = losses * ~holds_out(row_id, self.n_members)
         return (losses if weight is None else losses * weight[:, None]).mean()
 
     def _each_member(self, scores: Tensor) -> Tensor:
@@ -132,14 +137,14 @@ class Ensemble(FittedModule):
             outputs = torch.cat([self.combine(self(rows)) for rows in self._chunks(x)])
         return outputs if self.task == "regression" else outputs.exp()
 
-    def score_held_out(self, x: Tensor, fold: Tensor) -> tuple[Tensor, Tensor]:
+    def score_held_out(self, x: Tensor, row_id: Tensor) -> tuple[Tensor, Tensor]:
         """Score each row by the members that hold it out, if there are any.
 
         Returns:
             The positions of those rows, and their scores ``(n_held_out, 2, n_outputs)``;
             with one member, that 2 is 1.
         """
-        rows = [held.nonzero().flatten() for held in holds_out(fold, self.n_members).T]
+        rows = [held.nonzero().flatten() for held in holds_out(row_id, self.n_members).T]
         positions = nn.utils.rnn.pad_sequence(rows, padding_value=-1)
         with evaluating(self):
             scores = torch.cat([self(x[chunk]) for chunk in self._chunks(positions)])

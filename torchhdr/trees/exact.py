@@ -66,8 +66,10 @@ class HardSplits(FixedDtypeModule):
     def forward(self, x: Tensor) -> Tensor:
         if not can_run_compiled(x):
             return self.walk(x)
-        arrays = (self.branches, self.feature, self.threshold, self.missing_right)
-        return walk_cpu.find_leaves(x, self.roots, *arrays, self.set_start, self.slot_right)
+        nodes = (self.branches, self.feature, self.threshold, self.missing_right, self.set_start)
+        return walk_cpu.find_leaves(
+            x, len(self.splits_at_depth), self.roots, *nodes, self.slot_right
+        )
 
     def walk(self, x: Tensor) -> Tensor:
         """Walk with tensor operations, on any device: every tree one level down at a time."""
@@ -106,9 +108,10 @@ class ExactTrees(FittedModule):
         forest = forest.select(np.argsort(forest.tree_group, kind="stable"))
         trees, device = cls(), codes.categorical.device
         trees.splits = HardSplits.from_forest(forest, codes)
-        value = torch.tensor(forest.value, dtype=torch.get_default_dtype(), device=device)
-        trees.value = nn.Parameter(value)
-        groups = np.arange(len(forest.base) // value.shape[1])
+        # Going through a flat copy gives the unit stride of embedding_bag's quick path.
+        value = torch.tensor(forest.value.ravel(), dtype=torch.get_default_dtype(), device=device)
+        trees.value = nn.Parameter(value.view(forest.value.shape))
+        groups = np.arange(len(forest.base) // forest.value.shape[1])
         first_trees = np.searchsorted(forest.tree_group, groups)
         trees.group_start = torch.as_tensor(first_trees, dtype=torch.int32, device=device)
         return trees

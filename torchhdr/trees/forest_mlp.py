@@ -13,7 +13,7 @@ from torchhdr.core.dropout import dropout
 from torchhdr.core.fitted import empty_parameter
 from torchhdr.core.scaling import QuantileScaler
 from torchhdr.core.tasks import Task
-from torchhdr.trees.ensemble import Ensemble, holds_out
+from torchhdr.trees.ensemble import Ensemble
 from torchhdr.trees.exact import HardSplits
 from torchhdr.trees.forest import Forest
 from torchhdr.trees.grow import FOREST_KINDS, check_codes, grow_forest
@@ -81,7 +81,7 @@ class ForestMLP(Ensemble):
         categorical: Sequence[int] = (),
         n_classes: int | None = None,
         weight: Tensor | None = None,
-        fold: Tensor | None = None,
+        row_id: Tensor | None = None,
         n_members: int = 8,
         n_trees: int = 64,
         depth: int = 4,
@@ -100,7 +100,7 @@ class ForestMLP(Ensemble):
             categorical: The columns that hold category codes.
             n_classes: For "multiclass"; if None, the largest label plus one.
             weight: ``(n_rows,)``, the rows' weights in growing the forests.
-            fold: ``(n_rows,)``, as will be passed to :meth:`loss`. Each member grows its
+            row_id: ``(n_rows,)``, as will be passed to :meth:`loss`. Each member grows its
                 forest without the rows that it holds out.
             n_members: The number of networks.
             n_trees: Each member's number of trees. Of a fitted model it takes that many,
@@ -122,9 +122,8 @@ class ForestMLP(Ensemble):
             check_choice("forest", forest, FOREST_KINDS)
             check_codes(x, categorical)
             members = []
-            fold = torch.full((len(x),), -1) if fold is None else fold.cpu()
-            for member, held_out in enumerate(holds_out(fold, n_members).T):
-                rows = _draw_rows(held_out, generator).to(x.device)
+            for member, allowed in enumerate(network._rows_to_grow_on(len(x), row_id)):
+                rows = _draw_rows(allowed, generator).to(x.device)
                 grown = grow_forest(
                     x[rows],
                     network._standardize(y[rows]),
@@ -215,10 +214,9 @@ class ForestMLP(Ensemble):
         ]
 
 
-def _draw_rows(held_out: Tensor, generator: torch.Generator) -> Tensor:
-    rows = torch.randperm(len(held_out), generator=generator)
-    if not held_out.all():
-        rows = rows[~held_out[rows]]
+def _draw_rows(allowed: Tensor, generator: torch.Generator) -> Tensor:
+    rows = torch.randperm(len(allowed), generator=generator)
+    rows = rows[allowed[rows]]
     return rows[: max(_MIN_FOREST_ROWS, round(_FOREST_ROW_SHARE * len(rows)))]
 
 

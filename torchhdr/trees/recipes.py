@@ -32,12 +32,17 @@ class _Recipe:
             raise ValueError(f"{idle} cannot be set with recipe={options['recipe']!r}.")
 
     def build(
-        self, x: Tensor, y: Tensor, options: Mapping[str, Any], weight: Tensor | None, fold: Tensor
+        self,
+        x: Tensor,
+        y: Tensor,
+        options: Mapping[str, Any],
+        weight: Tensor | None,
+        row_id: Tensor,
     ) -> Ensemble:
         """Build the untrained network; options that are None take its defaults."""
         chosen = {n: options[n] for n in (*_ALWAYS, *self.sizes) if options[n] is not None}
         forest = options["forest"] if self.has_trees else None
-        return self.network.from_data(x, y, forest=forest, weight=weight, fold=fold, **chosen)
+        return self.network.from_data(x, y, forest=forest, weight=weight, row_id=row_id, **chosen)
 
 
 RECIPES = {

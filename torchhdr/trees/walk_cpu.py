@@ -11,42 +11,56 @@ from torchhdr.core.compiled import count_parts, run_in_parts
 
 # Rows go down a tree together, so that their memory reads overlap.
 _ROWS_PER_BLOCK = 64
+_SHALLOW = 6  # levels that are walked without asking whether any row still moves
 
 
-def find_leaves(x: Tensor, roots: Tensor, *nodes: Tensor) -> Tensor:
+def find_leaves(x: Tensor, depth: int, roots: Tensor, *nodes: Tensor) -> Tensor:
     """Give the leaf of each row in each tree; ``nodes`` are the buffers of ``HardSplits``."""
     leaves = torch.empty(len(x), len(roots), dtype=torch.int32)
     n_parts = count_parts() if len(x) > _ROWS_PER_BLOCK else 1
-    run_in_parts(_walk_part, _walk_parts, n_parts, x.contiguous(), leaves, roots, *nodes)
+    run_in_parts(_walk_part, _walk_parts, n_parts, x.contiguous(), leaves, depth, roots, *nodes)
     return leaves
 
 
 @numba.njit(cache=True, nogil=True)
 def _walk_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
-    x, leaves, roots, branches, feature, threshold, missing_right, set_start, slot_right = arrays
+    x, leaves, depth, roots, branches, feature, threshold = arrays[:7]
+    missing_right, set_start, slot_right = arrays[7:]
     first, last = len(x) * part // n_parts, len(x) * (part + 1) // n_parts
-    # Unsigned indices spare numba its test for negative ones.
+    # Flat arrays and unsigned indices spare a product and a test for negatives at each step.
+    branches = branches.reshape(-1)
     nodes = np.empty(_ROWS_PER_BLOCK, np.uint32)
     for start in range(first, last, _ROWS_PER_BLOCK):
         block = x[start : min(start + _ROWS_PER_BLOCK, last)]
+        plain = len(slot_right) == 0 and not np.isnan(block).any()
         for tree in range(len(roots)):
-            nodes[:] = roots[tree]
-            moved = True
-            while moved:
-                moved = False
-                for row in range(len(block)):
-                    node = nodes[row]
-                    value = block[row, np.uint32(feature[node])]
-                    if np.isnan(value):
-                        right = missing_right[node]
-                    elif len(slot_right) and set_start[node] >= 0:
-                        right = slot_right[np.uint32(set_start[node] + int(value))]
-                    else:
-                        right = value > threshold[node]
-                    nodes[row] = branches[node, np.uint32(right)]
-                    moved |= nodes[row] != node
+            nodes[: len(block)] = roots[tree]
+            for level in range(depth):
+                if plain:
+                    for row in range(len(block)):
+                        node = nodes[row]
+                        right = block[row, np.uint32(feature[node])] > threshold[node]
+                        nodes[row] = branches[np.uint32(2 * node + right)]
+                else:
+                    for row in range(len(block)):
+                        node = nodes[row]
+                        value = block[row, np.uint32(feature[node])]
+                        right = (value > threshold[node]) | (np.isnan(value) & missing_right[node])
+                        if set_start[node] >= 0 and not np.isnan(value):
+                            right = slot_right[np.uint32(set_start[node] + int(value))]
+                        nodes[row] = branches[np.uint32(2 * node + right)]
+                if level >= _SHALLOW and _all_at_leaves(nodes[: len(block)], branches):
+                    break
             for row in range(len(block)):
                 leaves[start + row, tree] = nodes[row]
+
+
+@numba.njit(cache=True, nogil=True)
+def _all_at_leaves(nodes: np.ndarray, branches: np.ndarray) -> bool:
+    row = 0
+    while row < len(nodes) and branches[2 * nodes[row]] == nodes[row]:
+        row += 1
+    return row == len(nodes)
 
 
 @numba.njit(cache=True, nogil=True, parallel=True)

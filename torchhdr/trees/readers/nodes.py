@@ -28,11 +28,14 @@ def number_nodes(
     ``left`` and ``right`` count from each tree's own root, and ``left`` is -1 at a leaf.
     """
     roots = np.cumsum(sizes) - sizes
-    first, own, is_leaf = np.repeat(roots, sizes), np.arange(len(left)), left < 0
-    children = np.empty((len(left), 2), np.int32)
-    children[:, 0] = np.where(is_leaf, own, left + first)
-    children[:, 1] = np.where(is_leaf, own, right + first)
-    return {"roots": roots, "children": children, "feature": np.where(is_leaf, 0, feature)}
+    first, leaves = np.repeat(roots, sizes), np.flatnonzero(left < 0)
+    children = np.stack([left + first, right + first], 1, dtype=np.int32)
+    children[leaves, 0] = children[leaves, 1] = leaves
+    return {
+        "roots": roots,
+        "children": children,
+        "feature": (feature * (left >= 0)).astype(np.int32),
+    }
 
 
 def float32_before(values: np.ndarray) -> np.ndarray:

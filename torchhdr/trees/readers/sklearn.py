@@ -1,5 +1,6 @@
 """scikit-learn's trees, forests and gradient boosting."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,11 +48,15 @@ def read(model: Any) -> Reading:
     else:
         forest = _read_boosted(model) if isinstance(model, _BOOSTED) else _read_averaged(model)
 
+    # For the few rows of a check, starting threads would take longer than converting.
+    serial = copy.copy(model)
+    serial.n_jobs, serial.verbose = None, 0
+
     def predict(x: np.ndarray) -> Any:
         rows = _decode(x, model) if forest.columns.levels else x
         if not is_classifier(model):
-            return model.predict(rows)
-        probabilities = model.predict_proba(rows)
+            return serial.predict(rows)
+        probabilities = serial.predict_proba(rows)
         if not isinstance(probabilities, list):
             return probabilities
         width = max(model.n_classes_)
