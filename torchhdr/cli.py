@@ -9,6 +9,7 @@ from typing import Any
 import torchhdr
 
 _READ_OPTIONS = ("separator", "decimal", "header", "missing", "day_first")
+_LIST: dict[str, Any] = {"action": "append", "default": []}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,19 +38,21 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--target", required=True, metavar="COLUMN", help="the column to predict")
     fit.add_argument("--output", required=True, metavar="MODEL", help="the file to write")
     fit.add_argument("--task", choices=["regression", "classification"], help="default: inferred")
-    for name, text in [("categorical", "a numeric column of categories"), ("drop", "leave it out")]:
-        fit.add_argument(
-            f"--{name}", action="append", default=[], metavar="COLUMN", help=f"{text}; repeatable"
-        )
+    _add_fitting_arguments(fit)
+    fit.add_argument("--drop", metavar="COLUMN", help="leave it out; repeatable", **_LIST)
     fit.add_argument("--time-limit", type=float, metavar="SECONDS", help="stop training by then")
-    fit.add_argument("--device", default="auto", help="cpu, cuda or auto (default)")
-    fit.add_argument("--seed", type=int, default=0)
 
     predict = commands.add_parser("predict", help="predict each row of a table")
     predict.set_defaults(run=_predict)
     predict.add_argument("model", metavar="MODEL", help="a file that fit wrote")
     _add_table_arguments(predict)
     predict.add_argument("--output", metavar="CSV", help="default: standard output")
+
+    impute = commands.add_parser("impute", help="fill the holes of a table")
+    impute.set_defaults(run=_impute)
+    _add_table_arguments(impute)
+    _add_fitting_arguments(impute)
+    impute.add_argument("--output", metavar="CSV", help="default: standard output")
     return parser
 
 
@@ -61,14 +64,26 @@ def _add_table_arguments(command: argparse.ArgumentParser) -> None:
     group.add_argument("--decimal", metavar="MARK", choices=[".", ","], help="a point or a comma")
     group.add_argument("--header", action=either, help="whether a row names the columns")
     group.add_argument("--day-first", action=either, help="whether 01/02/2024 is in February")
-    group.add_argument(
-        "--missing", action="append", default=[], metavar="VALUE", help="such as -200; repeatable"
+    group.add_argument("--missing", metavar="VALUE", help="such as -200; repeatable", **_LIST)
+
+
+def _add_fitting_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--categorical", metavar="COLUMN", help="a numeric column of labels; repeatable", **_LIST
     )
+    command.add_argument("--device", default="auto", help="cpu, cuda or auto (default)")
+    command.add_argument("--seed", type=int, default=0, dest="random_state", metavar="N")
 
 
-def _read(options: argparse.Namespace, **more: Any) -> Any:
+def _fitting_options(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in ("categorical", "device", "random_state")}
+
+
+def _read(options: argparse.Namespace, *, keep_empty: bool = False, **more: Any) -> Any:
+    from torchhdr.tables.read import ReadOptions, read_source
+
     given = {name: getattr(options, name) for name in _READ_OPTIONS}
-    return torchhdr.read_table(options.table, **given, **more)
+    return read_source(options.table, ReadOptions(**given, **more), keep_empty=keep_empty)
 
 
 def _fit(options: argparse.Namespace) -> None:
@@ -77,7 +92,7 @@ def _fit(options: argparse.Namespace) -> None:
     from torchhdr.tables.target import looks_like_classes, split_target
 
     check_destination(options.output, options.table)
-    table = _read(options, text=options.drop)
+    table = _read(options, text=options.drop).frame
     features, target = split_target(table, options.target)
     absent = [name for name in options.drop if name not in features.columns]
     if absent:
@@ -94,12 +109,7 @@ def _fit(options: argparse.Namespace) -> None:
             print(f"{kind}: {', '.join(names)}", flush=True)
 
     build = torchhdr.TreeMLPRegressor if task == "regression" else torchhdr.TreeMLPClassifier
-    model = build(
-        categorical=options.categorical,
-        time_limit=options.time_limit,
-        device=options.device,
-        random_state=options.seed,
-    ).fit(features, target)
+    model = build(time_limit=options.time_limit, **_fitting_options(options)).fit(features, target)
     model.save(options.output)
     metrics = ", ".join(f"{name} {value:.4g}" for name, value in model.held_out_metrics_.items())
     print(f"held out: {metrics}\nsaved {options.output}")
@@ -108,13 +118,15 @@ def _fit(options: argparse.Namespace) -> None:
 def _predict(options: argparse.Namespace) -> None:
     import pandas as pd
 
-    from torchhdr.core.files import check_destination, write_atomically
+    from torchhdr.core.files import check_destination
     from torchhdr.tables.write import to_csv_text
 
     if options.output:
         check_destination(options.output, options.table, options.model)
     model = torchhdr.load(options.model)
-    table = _read(options, schema=model.schema_)
+    if not hasattr(model, "predict"):
+        raise ValueError(f"{options.model} holds a {type(model).__name__}, which cannot predict.")
+    table = _read(options, schema=model.schema_).frame
     names = [target.name for target in model.targets_]
     if hasattr(model, "predict_proba"):
         probabilities = model.predict_proba(table)
@@ -122,7 +134,31 @@ def _predict(options: argparse.Namespace) -> None:
         result.insert(0, names[0], model.classes_[probabilities.argmax(1)], allow_duplicates=True)
     else:
         result = pd.DataFrame(model.predict(table), columns=names)
+    _write(options, to_csv_text(result))
+
+
+def _impute(options: argparse.Namespace) -> None:
+    from torchhdr.core.files import check_destination
+    from torchhdr.tables.write import fill_source
+
     if options.output:
-        write_atomically(options.output, to_csv_text(result).encode())
+        check_destination(options.output, options.table)
+    source = _read(options, keep_empty=True)
+    imputer = torchhdr.SinkhornImputer(**_fitting_options(options)).set_output(transform="pandas")
+    filled = imputer.fit_transform(source.frame)
+    _write(options, fill_source(source, filled))
+    holes, left = source.frame.isna(), filled.isna()
+    print(f"filled {(holes & ~left).sum().sum():,} cells", file=sys.stderr)
+    if len(names := holes.columns[holes.all()]):
+        print(f"filled with 0, having no values: {', '.join(names)}", file=sys.stderr)
+    if len(names := left.columns[left.any()]):
+        print(f"left unfilled, being identifiers: {', '.join(names)}", file=sys.stderr)
+
+
+def _write(options: argparse.Namespace, text: str) -> None:
+    from torchhdr.core.files import write_atomically
+
+    if options.output:
+        write_atomically(options.output, text.encode())
     else:
-        sys.stdout.write(to_csv_text(result))
+        sys.stdout.write(text)

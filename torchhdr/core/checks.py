@@ -32,6 +32,11 @@ def check_training_rows(x: Tensor) -> None:
         raise ValueError(
             f"x must have shape (n_rows, n_features), both above 0; got {tuple(x.shape)}."
         )
+    check_finite(x)
+
+
+def check_finite(x: Tensor) -> None:
+    """Raise, naming the columns, if the matrix ``x`` holds an infinity."""
     infinite = x.isinf().any(0).nonzero().flatten().tolist()
     if infinite:
         raise ValueError(f"Columns {infinite} hold infinite values. Use NaN for missing ones.")

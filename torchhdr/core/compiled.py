@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 # Everything in numba's fastmath but its assumption that NaN and infinity never occur.
-FAST_MATH = {"nsz", "arcp", "contract", "reassoc"}
+_FAST_MATH = {"nsz", "arcp", "contract", "reassoc"}
+kernel = numba.njit(cache=True, nogil=True, fastmath=_FAST_MATH, error_model="numpy")
+parallel_kernel = numba.njit(cache=True, nogil=True, parallel=True)
 
 _IMPORTING_PROCESS = os.getpid()
 

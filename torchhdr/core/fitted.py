@@ -25,6 +25,22 @@ class FittedModule(nn.Module):
             self.register_buffer(name, torch.empty(0, dtype=dtype))
 
 
+class StatefulModule(FittedModule):
+    """One that also saves the plain attributes named in ``_settings``."""
+
+    _settings: tuple[str, ...] = ()
+
+    def get_extra_state(self) -> Tensor:
+        """Save the settings."""
+        return to_json_tensor({name: getattr(self, name) for name in self._settings})
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Load them."""
+        settings = from_json_tensor(state)
+        for name in self._settings:
+            setattr(self, name, settings[name])
+
+
 class FixedDtypeModule(FittedModule):
     """A module that follows ``to(device)`` but not ``half()``, ``float()`` or ``double()``.
 
@@ -43,7 +59,11 @@ def _resize_to_state(module: nn.Module, state: Mapping[str, Any], prefix: str, *
     tensors = {**module._buffers, **module._parameters}
     for name, current in tensors.items():
         incoming = state.get(prefix + name)
-        if incoming is None or (current is not None and current.shape == incoming.shape):
+        if incoming is None:
+            continue
+        if current is not None and isinstance(module, FixedDtypeModule):
+            setattr(module, name, current := current.to(incoming.dtype))
+        if current is not None and current.shape == incoming.shape:
             continue
         # An optional parameter is None until it is needed; it joins its siblings.
         like = next(module.parameters(), incoming) if current is None else current
@@ -51,6 +71,14 @@ def _resize_to_state(module: nn.Module, state: Mapping[str, Any], prefix: str, *
         if name in module._parameters:
             resized = nn.Parameter(resized, requires_grad=like.requires_grad or current is None)
         setattr(module, name, resized)
+
+
+def adopt_weights(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Load some of a module's tensors, keeping those that an optimizer may hold if they fit."""
+    _resize_to_state(module, state, "")
+    with torch.no_grad():
+        for name, value in state.items():
+            getattr(module, name).copy_(value)
 
 
 def empty_parameter() -> nn.Parameter:

@@ -19,6 +19,12 @@ def observed_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return mean.to(x.dtype), torch.where(deviation > 0, deviation, 1.0)
 
 
+def common_levels(column: Tensor, limit: int) -> Tensor:
+    """Give the column's commonest values, most frequent first."""
+    levels, counts = column[~column.isnan()].unique(return_counts=True)
+    return levels[counts.argsort(descending=True, stable=True)[:limit]]
+
+
 class QuantileScaler(FittedModule):
     """Map each column to normal scores within +-3.5, linearly between its quantiles.
 

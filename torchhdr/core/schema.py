@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -64,6 +63,12 @@ def level_name(value: Any) -> str:
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
     return str(value)
+
+
+def plain_value(value: Any) -> str | int | float:
+    """Give a label as something that JSON can hold."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, str | int | float) else str(value)
 
 
 def read_numbers(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
@@ -166,17 +171,17 @@ class Schema:
         pairs = zip(self.features, self.select(table), strict=True)
         return np.stack([column.encode(cells) for column, cells in pairs], axis=1)
 
-    def encode_finite(self, table: Any) -> np.ndarray:
-        """Give the features as float32, and refuse values that it cannot hold."""
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            x = self.encode(table).astype(np.float32)
-        infinite = [self.features[i].name for i in np.flatnonzero(np.isinf(x).any(0))]
+    def encode_finite(self, table: Any, dtype: type = np.float32) -> np.ndarray:
+        """Give the features, and refuse values that float32 cannot hold."""
+        x, largest = self.encode(table), np.finfo(np.float32).max
+        beyond = ((x > largest) | (x < -largest)).any(0)
+        infinite = [self.features[i].name for i in np.flatnonzero(beyond)]
         if infinite:
             raise ValueError(
                 f"Columns {infinite} hold infinite values, or values beyond 3e38. "
                 "Leave cells empty where values are unknown."
             )
-        return x
+        return x.astype(dtype, copy=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Give plain values, for JSON."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.utils import column_or_1d
+from sklearn.utils import check_random_state, column_or_1d
 
 from torchhdr.core.schema import as_frame, is_frame
 
@@ -40,6 +40,11 @@ def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
     if not weight.any():
         raise ValueError("sample_weight must hold at least one weight that is not zero.")
     return np.broadcast_to(weight, n_rows)
+
+
+def draw_seed(random_state: int | np.random.RandomState | None) -> int:
+    """Turn scikit-learn's ``random_state`` into a seed for torch."""
+    return int(check_random_state(random_state).randint(2**31 - 1))
 
 
 def resolve_device(name: str | torch.device) -> torch.device:

@@ -9,18 +9,39 @@ import numpy as np
 import safetensors
 import safetensors.torch
 from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 import torchhdr
 from torchhdr.core.files import StrPath, write_atomically
+from torchhdr.core.schema import Schema
 
 FORMAT_VERSION = 1
 _KEY = "torchhdr"
 
 
 class SavedEstimator(BaseEstimator):
-    """An estimator whose fitted state is tensors and plain values."""
+    """An estimator over a table, whose fitted state is tensors and plain values."""
+
+    schema_: Schema
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of columns seen in ``fit``."""
+        return len(self.schema_.columns)
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """Their names, if they had any."""
+        if not self.schema_.named:
+            raise AttributeError("The training table had no column names.")
+        return np.array([column.name for column in self.schema_.columns], object)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
 
     def _export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Give the fitted tensors, and the rest in a form that JSON can hold."""
@@ -39,6 +60,7 @@ class SavedEstimator(BaseEstimator):
             # A subclass is saved as the torchhdr estimator that it extends.
             "class": (public := _public_class(type(self))).__name__,
             "parameters": {name: getattr(self, name) for name in public._get_param_names()},
+            "schema": self.schema_.to_dict(),
             "state": state,
         }
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
@@ -84,5 +106,6 @@ def _rebuild(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> S
     if not (isinstance(cls, type) and issubclass(cls, SavedEstimator)):
         raise TypeError(f"{name!r} is not an estimator of torchhdr.")
     estimator = cls(**description["parameters"])
+    estimator.schema_ = Schema.from_dict(description["schema"])
     estimator._restore(tensors, description["state"])
     return estimator

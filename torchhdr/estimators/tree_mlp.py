@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.utils import Tags, check_random_state
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchhdr.core.checks import check_choice, check_positive
-from torchhdr.core.schema import Schema, as_frame
-from torchhdr.estimators.inputs import check_weights, resolve_device, target_columns
+from torchhdr.core.schema import as_frame
+from torchhdr.estimators.inputs import check_weights, draw_seed, resolve_device, target_columns
 from torchhdr.estimators.saving import SavedEstimator
 from torchhdr.tables.infer import infer_schema
 from torchhdr.tables.target import Target
@@ -97,14 +97,14 @@ class _TreeMLPEstimator(SavedEstimator):
             weight = check_weights(sample_weight, len(frame))
             frame, columns = frame[weight > 0], [cells[weight > 0] for cells in columns]
             weight = weight[weight > 0] / weight[weight > 0].mean()
-        schema = infer_schema(frame, () if self.categorical is None else self.categorical)
+        schema = infer_schema(frame, self.categorical)
         targets = self._describe_targets(columns)
         encoded = np.stack([t.encode(cells) for t, cells in zip(targets, columns, strict=True)], 1)
         task = targets[0].task
         # Centring in float64 keeps a target such as a timestamp precise in float32.
         offset = encoded.mean(0) if task == "regression" else np.zeros(1)
 
-        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        seed = draw_seed(self.random_state)
         options = {name: getattr(self, name) for name in _MODULE_OPTIONS}
         n_classes = len(targets[0].classes) or None
         with torch.inference_mode(False):
@@ -133,18 +133,6 @@ class _TreeMLPEstimator(SavedEstimator):
         return self
 
     @property
-    def n_features_in_(self) -> int:
-        """The number of columns seen in ``fit``."""
-        return len(self.schema_.columns)
-
-    @property
-    def feature_names_in_(self) -> np.ndarray:
-        """Their names, if they had any."""
-        if not self.schema_.named:
-            raise AttributeError("The training table had no column names.")
-        return np.array([column.name for column in self.schema_.columns], object)
-
-    @property
     def held_out_metrics_(self) -> dict[str, float]:
         """The metrics of the epoch that was kept, from the members that held each row out."""
         if self.patience is None or not self.history_:
@@ -159,7 +147,6 @@ class _TreeMLPEstimator(SavedEstimator):
     def _export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return self.network_.state_dict(), {
             "network": next(k for k, r in RECIPES.items() if r.network is type(self.network_)),
-            "schema": self.schema_.to_dict(),
             "targets": [target.to_dict() for target in self.targets_],
             "offset": self._offset,
             "history": self.history_,
@@ -168,13 +155,12 @@ class _TreeMLPEstimator(SavedEstimator):
     def _restore(self, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
         self.network_ = RECIPES[state["network"]].network().eval()
         self.network_.load_state_dict(tensors)
-        self.schema_, self.history_ = Schema.from_dict(state["schema"]), state["history"]
+        self.history_ = state["history"]
         self.targets_ = [Target.from_dict(target) for target in state["targets"]]
         self._offset = np.array(state["offset"])
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
         tags.target_tags.multi_output = isinstance(self, RegressorMixin)
         return tags
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from lightning.pytorch import LightningDataModule
@@ -25,7 +26,7 @@ class TableDataModule(LightningDataModule):
 
     Args:
         table: A file for :func:`torchhdr.read_table`, or a data frame.
-        target: The column to predict.
+        target: The column to predict, if there is one.
         task: If None, the model's task, or else a guess from the target's values.
         categorical: Numeric columns that hold categories.
         drop: Columns to leave out.
@@ -40,7 +41,7 @@ class TableDataModule(LightningDataModule):
     def __init__(
         self,
         table: Any,
-        target: str,
+        target: str | None = None,
         *,
         task: Task | None = None,
         categorical: Sequence[str] = (),
@@ -81,49 +82,56 @@ class TableDataModule(LightningDataModule):
             if isinstance(self.table, str | os.PathLike):
                 frame = read_table(self.table, schema=self._schema, **self.read_options)
             else:
-                frame = as_frame(self.table).reset_index(drop=True)
+                frame = as_frame(self.table)
             absent = [name for name in self.drop if name not in frame.columns]
             if absent and self._schema is None:
                 raise ValueError(f"drop lists {absent}, which the table lacks.")
-            self._frame = frame.drop(columns=self.drop, errors="ignore")
+            self._frame = frame.drop(columns=self.drop, errors="ignore").reset_index(drop=True)
         return self._frame
+
+    @property
+    def features(self) -> pd.DataFrame:
+        """The table without its target."""
+        return self.frame.drop(columns=[self.target_name], errors="ignore")
 
     @property
     def schema(self) -> Schema:
         """The kinds and levels of the features, inferred from the training rows."""
         if self._schema is None:
-            self._schema = infer_schema(self._part("train")[0], self.categorical)
+            rows = self.features.iloc[self._positions("train")]
+            self._schema = infer_schema(rows, self.categorical, keep_empty=not self.target_name)
         return self._schema
 
     @property
-    def target(self) -> Target:
+    def target(self) -> Target | None:
         """The target's task and classes."""
-        if self._target is None:
-            cells = split_target(self.frame, self.target_name)[1]
-            task = self.task or getattr(
-                self.trainer and self.trainer.lightning_module, "task", None
-            )
+        if self._target is None and (name := self.target_name) is not None:
+            cells = split_target(self.frame, name)[1]
+            model = self.trainer and self.trainer.lightning_module
+            task = self.task or getattr(model, "task", None)
             classes = looks_like_classes(cells) if task is None else task != "regression"
-            name = self.target_name
             self._target = Target.of_classes(name, cells) if classes else Target(name)
         return self._target
 
-    def _part(self, name: str) -> tuple[pd.DataFrame, pd.Series]:
-        features, cells = split_target(self.frame, self.target_name)
-        order = torch.randperm(len(cells), generator=torch.Generator().manual_seed(self.seed))
-        n_test, n_val = (round(len(cells) * f) for f in (self.test_fraction, self.val_fraction))
-        parts = order.tensor_split([n_test, n_test + n_val])
-        rows = parts[("test", "val", "train").index(name)].sort().values.numpy()
-        return features.iloc[rows], cells.iloc[rows]
+    def _positions(self, part: str) -> np.ndarray:
+        usable = self.frame
+        if self.target_name is not None:
+            usable = split_target(usable, self.target_name)[0]
+        order = np.random.default_rng(self.seed).permutation(usable.index)
+        n_test, n_val = (round(len(order) * f) for f in (self.test_fraction, self.val_fraction))
+        rows = np.split(order, [n_test, n_test + n_val])[("test", "val", "train").index(part)]
+        if not len(rows):
+            raise ValueError(f"No rows are left for {part}. Change val_fraction or test_fraction.")
+        return np.sort(rows)
 
-    def _loader(self, name: str) -> DataLoader[Rows]:
-        features, cells = self._part(name)
-        if cells.empty:
-            raise ValueError(f"No rows are left for {name}. Change val_fraction or test_fraction.")
-        x, y = torch.from_numpy(self.schema.encode_finite(features)), self.target.encode(cells)
-        dtype = torch.long if self.target.classes else torch.float32
-        rows = Rows(x, torch.tensor(y, dtype=dtype), row_id=torch.arange(len(x)))
-        return load_rows(rows, self.batch_size, shuffle=name == "train")
+    def _loader(self, part: str) -> DataLoader[Rows]:
+        positions, target, y = self._positions(part), self.target, None
+        x = torch.from_numpy(self.schema.encode_finite(self.features.iloc[positions]))
+        if target is not None:
+            encoded = target.encode(self.frame[target.name].iloc[positions])
+            y = torch.tensor(encoded, dtype=torch.long if target.classes else torch.float32)
+        rows = Rows(x, y, row_id=torch.arange(len(x)))
+        return load_rows(rows, self.batch_size, shuffle=part == "train")
 
     def train_dataloader(self) -> DataLoader[Rows]:
         """Serve the training rows, shuffled."""
@@ -139,5 +147,5 @@ class TableDataModule(LightningDataModule):
 
     def predict_dataloader(self) -> DataLoader[Rows]:
         """Serve every row, in order; the table need not have the target."""
-        x = self.schema.encode_finite(self.frame.drop(columns=self.target_name, errors="ignore"))
+        x = self.schema.encode_finite(self.features)
         return load_rows(Rows(torch.from_numpy(x)), self.batch_size, shuffle=False)

@@ -1,35 +1,32 @@
 """Training a tree-initialized MLP with Lightning."""
 
-import copy
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
 from torchhdr.core.checks import check_choice, check_positive
-from torchhdr.core.fitted import evaluating, from_json_tensor, to_json_tensor
-from torchhdr.core.schema import Schema
+from torchhdr.core.fitted import evaluating
 from torchhdr.core.tasks import TASKS, Task
+from torchhdr.impute.base import ImputationLayer
 from torchhdr.lightning.averaging import AveragedModule
-from torchhdr.lightning.batches import Rows, sample_rows
-from torchhdr.lightning.data import TableDataModule
+from torchhdr.lightning.batches import Rows
 from torchhdr.lightning.graphs import GraphedLoss, can_replay
 from torchhdr.lightning.scores import Scores
-from torchhdr.tables.target import Target
+from torchhdr.lightning.table_module import TableModule
 from torchhdr.trees.forest import Forest
 from torchhdr.trees.grow import FOREST_KINDS
 from torchhdr.trees.readers import read_forest
 from torchhdr.trees.recipes import RECIPES, Recipe
 
-_MAX_SAMPLED_ROWS = 200_000
 _FITTED = "fitted"  # stands for the user's model among the hyperparameters
 
 
-class TreeMLP(AveragedModule):
+class TreeMLP(AveragedModule, TableModule):
     """An MLP initialized from trees, for regression or classification.
 
     When fitting starts it samples the training loader, grows its forests and builds its
@@ -53,11 +50,11 @@ class TreeMLP(AveragedModule):
             steps. If None, training runs to the Trainer's limit and keeps the last average.
         seed: For the forests and the initial weights. Dropout follows torch's generator.
         input_module: Applied to ``x`` first, and trained too; trees are grown on its output.
-            Pass it again to ``load_from_checkpoint``.
+            An imputation layer is fitted first, and its own loss is kept. Pass the module
+            again to ``load_from_checkpoint``.
 
     Attributes:
         network: The :class:`ForestMLP` or dense network, usable without Lightning.
-        schema, target: How a TableDataModule encoded the training table, or None.
     """
 
     def __init__(
@@ -88,16 +85,11 @@ class TreeMLP(AveragedModule):
         if not isinstance(forest, str):
             self._source, forest = read_forest(forest), _FITTED
         check_choice("forest", forest, (*FOREST_KINDS, _FITTED))
-        # Only plain values may go into a checkpoint that loads with weights_only=True.
-        plain = {name: _plain(value) for name, value in self.hparams.items()}
-        self.hparams.update(plain, forest=forest, categorical=[int(i) for i in categorical])
-        self._hparams_initial = copy.deepcopy(self.hparams)
+        self.keep_plain_hyperparameters(forest=forest)
         RECIPES[recipe].check_options(self.hparams)
 
         self.input_module = nn.Identity() if input_module is None else input_module
         self.network = RECIPES[recipe].network()
-        self.schema: Schema | None = None
-        self.target: Target | None = None
         self._sample: Rows | None = None
         self._scores: Scores | None = None
         self._loss: Callable[..., Tensor] = self._network_loss
@@ -114,42 +106,25 @@ class TreeMLP(AveragedModule):
 
     def predict(self, x: Any) -> Tensor:
         """Give values or probabilities for a tensor, or for a frame like the training table."""
-        if not isinstance(x, Tensor):
-            x = torch.as_tensor(x if self.schema is None else self.schema.encode_finite(x))
         with evaluating(self):
-            return self.network.predict(self.input_module(x.to(self.device)))
+            return self.network.predict(self.input_module(self.encode(x)))
 
     def setup(self, stage: str) -> None:
         """Build the network from the training rows, unless it is built already."""
-        self._share_encoding()
+        super().setup(stage)
         if stage != TrainerFn.FITTING:
             return
-        data = self._table
-        if data is not None and not self.network.n_features:
-            if self._source is not None:
-                features = data.frame.drop(columns=data.target_name, errors="ignore")
-                data.adopt(self._source.columns.schema_for(features), None)
-            self.schema, self.target = data.schema, data.target
-        # Lightning has no public way to the loader this early, and later is too late for DDP.
-        loader = self.trainer.fit_loop._data_source.dataloader()
-        sample = sample_rows(loader, _MAX_SAMPLED_ROWS, self.hparams["seed"])
-        if not self.network.n_features:
-            # Every process must hold the same trees.
-            state = self._build(sample) if self.trainer.is_global_zero else {}
-            self.network.load_state_dict(self.trainer.strategy.broadcast(state))
+        data, built = self.table, self.network.n_features > 0
+        if data is not None and self._source is not None and not built:
+            data.adopt(self._source.columns.schema_for(data.features), None)
+        sample = self.sample_training_rows(self.hparams["seed"])
+        if not built:
+            self.build_once(partial(self._build, sample))
         self._sample = None if self.hparams["forest"] == _FITTED else sample
 
-    @property
-    def _table(self) -> TableDataModule | None:
-        data = getattr(self._trainer, "datamodule", None)
-        return data if isinstance(data, TableDataModule) else None
-
-    def _share_encoding(self) -> None:
-        """Have a new table coded as the training table was."""
-        if self._table is not None and self.schema is not None:
-            self._table.adopt(self.schema, self.target)
-
-    def _build(self, sample: Rows) -> dict[str, Tensor]:
+    def _build(self, sample: Rows) -> None:
+        if isinstance(self.input_module, ImputationLayer) and not self.input_module.fitted:
+            self.input_module.fit(sample.x, seed=self.hparams["seed"])
         options = dict(self.hparams)
         if self.schema is not None and self.target is not None:
             if self.task and (self.task == "regression") != (self.target.task == "regression"):
@@ -170,7 +145,7 @@ class TreeMLP(AveragedModule):
             weight=sample.weight,
             row_id=sample.ids(),
         )
-        return network.state_dict()
+        self.network.load_state_dict(network.state_dict())
 
     def _inputs(self, x: Tensor) -> Tensor:
         if isinstance(self.input_module, nn.Identity):
@@ -210,7 +185,10 @@ class TreeMLP(AveragedModule):
         """Give the loss. Nothing is logged here: that would cost more than a step on a GPU."""
         rows = Rows.of(batch)
         weight = () if rows.weight is None else (rows.weight,)
-        return self._loss(self.input_module(rows.x), rows.target, rows.ids(), *weight)
+        loss = self._loss(self.input_module(rows.x), rows.target, rows.ids(), *weight)
+        if isinstance(self.input_module, ImputationLayer):
+            loss = loss + self.input_module.loss(rows.x)
+        return loss
 
     def on_train_epoch_end(self) -> None:
         """Score each sampled row by the members that hold it out."""
@@ -259,19 +237,3 @@ class TreeMLP(AveragedModule):
     def teardown(self, stage: str) -> None:
         """Let go of the training rows and the graphs."""
         self._sample, self._loss = None, self._network_loss
-
-    def get_extra_state(self) -> Tensor:
-        """Save how the training table was encoded."""
-        parts = {"schema": self.schema, "target": self.target}
-        return to_json_tensor({name: part and part.to_dict() for name, part in parts.items()})
-
-    def set_extra_state(self, state: Tensor) -> None:
-        """Load it."""
-        parts = from_json_tensor(state)
-        self.schema = parts["schema"] and Schema.from_dict(parts["schema"])
-        self.target = parts["target"] and Target.from_dict(parts["target"])
-        self._share_encoding()
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value

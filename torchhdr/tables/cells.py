@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,17 @@ def _number_pattern(decimal: str) -> str:
     return rf"[+-]?(?:(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?\s?%?|[Ii]nf)"
 
 
+def _write_numbers(values: pd.Series, like: pd.Series, decimal: str) -> pd.Series:
+    """Write as many decimals as the column has, which keeps values within its range."""
+    places = next((k for k in range(13) if np.allclose(like.round(k), like, 1e-14, 0)), None)
+    write = partial(np.format_float_positional, precision=places, trim="-")
+    return values.map(lambda value: write(value).replace(".", decimal))
+
+
+def _write_dates(values: pd.Series, form: str) -> pd.Series:
+    return pd.to_datetime(values, utc=True).dt.strftime(form)
+
+
 class Cells:
     """A column's distinct texts, and the ways in which they can be read as numbers.
 
@@ -31,7 +43,10 @@ class Cells:
 
     def __init__(self, name: str, texts: pd.Series, missing: Collection[str]) -> None:
         self.name = name
-        self._index, distinct = pd.factorize(texts.fillna(""))
+        self.texts = texts.fillna("")
+        # Writes new values in the way that the column was last read.
+        self.write: Callable[[pd.Series], pd.Series] = lambda values: values.astype(str)
+        self._index, distinct = pd.factorize(self.texts)
         self._texts = pd.Series(distinct, dtype="str").str.strip()
         self._not_text = self._texts.str.lower().isin(MISSING_TEXT) | self._texts.isin(missing)
         self._values = self._texts[
@@ -65,6 +80,7 @@ class Cells:
             plain.str[-1:] == "%", 100, 1
         )
         column = self._spread(numbers.mask(numbers.isin(self._sentinels.dropna())))
+        self.write = partial(_write_numbers, like=numbers, decimal=decimal)
         whole = plain.str.fullmatch(r"[+-]?\d+").all() and column.notna().all()
         return column.astype(np.int64) if whole else column
 
@@ -98,6 +114,8 @@ class Cells:
         for form in filter(None, ["ISO8601", guessed, *short_years, "%d-%b-%y"]):
             dates = pd.to_datetime(self._values, format=form, errors="coerce", utc=True)
             if dates.notna().all():
+                iso = "%Y-%m-%d" if len(example) <= 10 else "%Y-%m-%d %H:%M:%S"
+                self.write = partial(_write_dates, form=iso if form == "ISO8601" else form)
                 return dates.dt.tz_localize(None)
         return None
 

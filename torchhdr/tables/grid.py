@@ -40,7 +40,7 @@ _DECOMPRESS: dict[str, Callable[[bytes], bytes]] = {
 
 
 def read_text_rows(path: Path, separator: str | None) -> tuple[Rows, str]:
-    """Give the rows that are not empty, and the separator."""
+    """Give the rows, and the separator."""
     content = path.read_bytes()
     try:
         content = _DECOMPRESS.get(path.suffix.lower(), bytes)(content)
@@ -60,7 +60,7 @@ def read_text_rows(path: Path, separator: str | None) -> tuple[Rows, str]:
     rows: Rows = {}
     try:
         for row in reader:
-            if "".join(row).strip():
+            if len(row) > 1 or "".join(row).strip():
                 rows[reader.line_num] = row
     except csv.Error as error:
         raise ValueError(f"Line {reader.line_num} of {path} cannot be read: {error}.") from error
@@ -81,19 +81,22 @@ def _regularity(text: str, separator: str) -> tuple[int, int]:
 
 
 def read_excel_rows(path: Path) -> Rows:
-    """Give the rows of the first sheet that are not empty."""
+    """Give the rows of the first sheet."""
     from python_calamine import CalamineError
 
     try:
         sheet = pd.read_excel(path, header=None, dtype=object, na_filter=False, engine="calamine")
     except CalamineError as error:
         raise ValueError(f"{path} cannot be read as a workbook: {error}.") from error
-    rows = enumerate(sheet.fillna("").astype(str).to_numpy().tolist(), start=1)
-    return {number: row for number, row in rows if "".join(row).strip()}
+    return dict(enumerate(sheet.fillna("").astype(str).to_numpy().tolist(), start=1))
 
 
-def split_header(rows: Rows, header: bool | None) -> pd.DataFrame:
-    """Drop title rows and empty unnamed columns, and give the cells under their names."""
+def split_header(rows: Rows, header: bool | None, *, keep_empty: bool) -> pd.DataFrame:
+    """Drop title rows and empty unnamed columns, and give the cells under their names.
+
+    ``keep_empty`` keeps rows of empty cells, except at the end.
+    """
+    all_rows, rows = rows, {line: row for line, row in rows.items() if "".join(row).strip()}
     if not rows:
         raise ValueError("The table is empty.")
     sample = list(islice(rows.items(), _N_SAMPLED_ROWS))
@@ -112,6 +115,9 @@ def split_header(rows: Rows, header: bool | None) -> pd.DataFrame:
                 f"Line {line} has {len(row)} cells, but the header has {len(names)}: "
                 f"it starts with {row[0]!r}. Mend or delete that line, or give the separator."
             )
+    if keep_empty:
+        last = max(rows)
+        body = {line: row for line, row in all_rows.items() if header_line < line <= last}
     # Joining two exports leaves the header again among the rows.
     kept = [row for row in body.values() if row[0].strip() != names[0] or row != rows[header_line]]
     cells = pd.DataFrame(kept, dtype=object).reindex(columns=range(len(names)))

@@ -24,13 +24,16 @@ _FEW_VALUES = 20
 _NEARLY_ALL = 0.9
 
 
-def infer_schema(table: Any, categorical: Collection[str | int] = ()) -> Schema:
+def infer_schema(
+    table: Any, categorical: Collection[str | int] | None = None, *, keep_empty: bool = False
+) -> Schema:
     """Give each column a kind, and each category its levels.
 
     Text, booleans and pandas categories are categories, as are the columns in
-    ``categorical``, by name or position. Identifiers and empty columns are ignored.
+    ``categorical``, by name or position. Identifiers are ignored, and so are empty columns
+    unless ``keep_empty`` makes them numbers.
     """
-    frame = as_frame(table)
+    frame, categorical = as_frame(table), () if categorical is None else categorical
     n_rows, n_columns = frame.shape
     if not n_rows or not n_columns:
         raise ValueError(
@@ -46,7 +49,9 @@ def infer_schema(table: Any, categorical: Collection[str | int] = ()) -> Schema:
     if unknown:
         raise ValueError(f"categorical lists {unknown}, which the table lacks.")
     columns = tuple(
-        _infer_column(name, frame.iloc[:, i].dropna(), name in categorical or i in categorical)
+        Column(name, "number" if keep_empty else "ignored")
+        if (cells := frame.iloc[:, i].dropna()).empty
+        else _infer_column(name, cells, name in categorical or i in categorical)
         for i, name in enumerate(names)
     )
     schema = Schema(columns, named=given_names is not None)
@@ -56,8 +61,6 @@ def infer_schema(table: Any, categorical: Collection[str | int] = ()) -> Schema:
 
 
 def _infer_column(name: str, cells: pd.Series, categorical: bool) -> Column:
-    if cells.empty:
-        return Column(name, "ignored")
     categorical = categorical or cells.dtype.kind == "b" or cells.dtype == "category"
     if not categorical:
         content = pd.api.types.infer_dtype(cells)

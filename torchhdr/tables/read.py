@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -13,6 +14,26 @@ from torchhdr.tables.grid import read_excel_rows, read_text_rows, split_header
 
 _PARQUET = (".parquet", ".pq")
 _EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+
+
+class ReadOptions(NamedTuple):
+    """The options of :func:`read_table`."""
+
+    separator: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    missing: Collection[str | float] = ()
+    day_first: bool | None = None
+    text: Collection[str] = ()
+    schema: Schema | None = None
+
+
+class Source(NamedTuple):
+    """A table, and how its file spelled it; Parquet has no spelling, and so no cells."""
+
+    frame: pd.DataFrame
+    cells: list[Cells]
+    separator: str
 
 
 def read_table(
@@ -43,19 +64,25 @@ def read_table(
         schema: A fitted model's ``schema_``. Its categories are then read as they were at
             fit, even where these rows alone would pass for numbers or dates.
     """
-    path = Path(path)
+    options = ReadOptions(separator, decimal, header, missing, day_first, text, schema)
+    return read_source(path, options).frame
+
+
+def read_source(path: StrPath, options: ReadOptions, *, keep_empty: bool = False) -> Source:
+    """Read as :func:`read_table` does, and keep the cells as they were typed."""
+    path, (separator, decimal, header, missing, day_first, text, schema) = Path(path), options
     if decimal is not None:
         check_choice("decimal", decimal, ".,")
     markers = [str(m) for m in ([missing] if isinstance(missing, str | int | float) else missing)]
     if path.suffix.lower() in _PARQUET:
         frame = pd.read_parquet(path)
         numbers = pd.to_numeric(pd.Series(markers, dtype=object), errors="coerce").dropna()
-        return frame.mask(frame.isin([*markers, *numbers])) if markers else frame
+        return Source(frame.mask(frame.isin([*markers, *numbers])) if markers else frame, [], ",")
     if path.suffix.lower() in _EXCEL:
         rows, decimal = read_excel_rows(path), decimal or "."
     else:
         rows, separator = read_text_rows(path, separator)
-    grid = split_header(rows, header)
+    grid = split_header(rows, header, keep_empty=keep_empty)
     check_distinct(grid.columns)
     columns = [Cells(name, grid[name], markers) for name in grid.columns]
     known = {column.name: column for column in schema.features} if schema and schema.named else {}
@@ -74,7 +101,8 @@ def read_table(
         dates = None if known and column is None else cells.as_dates(day_first)
         return cells.as_text() if dates is None else dates
 
-    return pd.DataFrame({cells.name: read(cells) for cells in columns})
+    frame = pd.DataFrame({cells.name: read(cells) for cells in columns})
+    return Source(frame, columns, separator or ",")
 
 
 def _holds_text(column: Column) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from torchhdr.core.schema import Column, level_name, read_numbers
+from torchhdr.core.schema import Column, level_name, plain_value, read_numbers
 from torchhdr.core.tasks import MAX_CLASSES, Task
 
 _LARGEST_CLASS_NUMBER = 20
@@ -45,10 +45,7 @@ class Target:
     @classmethod
     def of_classes(cls, name: str, cells: pd.Series) -> Self:
         """Collect the classes, sorted."""
-        seen = [
-            value.item() if isinstance(value, np.generic) else value for value in cells.unique()
-        ]
-        plain = [v if isinstance(v, str | int | float) else str(v) for v in seen if not pd.isna(v)]
+        plain = [plain_value(value) for value in cells.dropna().unique()]
         if len(plain) < 2:
             raise ValueError(f"The target {name!r} holds one class only, {plain}. Two are needed.")
         if len(plain) > MAX_CLASSES:

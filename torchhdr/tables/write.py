@@ -1,8 +1,11 @@
 """Writing results as CSV."""
 
 import re
+from collections.abc import Collection
 
 import pandas as pd
+
+from torchhdr.tables.read import Source
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _HARMLESS = re.compile(r"[+-]?[\d.,]*")
@@ -14,7 +17,26 @@ def _defuse(cell: object) -> object:
     return cell
 
 
-def to_csv_text(frame: pd.DataFrame) -> str:
-    """Format a frame, with an apostrophe before text that a spreadsheet would run."""
-    safe = frame.apply(lambda cells: cells.map(_defuse) if cells.dtype.kind == "O" else cells)
-    return safe.rename(columns=_defuse).to_csv(index=False, lineterminator="\n")
+def to_csv_text(frame: pd.DataFrame, separator: str = ",", numeric: Collection[str] = ()) -> str:
+    """Format a frame, with an apostrophe before text that a spreadsheet would run.
+
+    The ``numeric`` columns hold numbers that are text already, and are left alone.
+    """
+    safe = frame.apply(
+        lambda cells: (
+            cells.map(_defuse) if cells.dtype.kind == "O" and cells.name not in numeric else cells
+        )
+    )
+    return safe.rename(columns=_defuse).to_csv(sep=separator, index=False, lineterminator="\n")
+
+
+def fill_source(source: Source, filled: pd.DataFrame) -> str:
+    """Format a table with its holes filled, and every other cell as it was typed."""
+    if not source.cells:
+        return to_csv_text(filled)
+    texts = {}
+    for cells in source.cells:
+        holes = source.frame[cells.name].isna() & filled[cells.name].notna()
+        texts[cells.name] = cells.texts.mask(holes, cells.write(filled[cells.name][holes]))
+    numeric = source.frame.select_dtypes("number").columns
+    return to_csv_text(pd.DataFrame(texts), source.separator, numeric)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchhdr.core.checks import check_training_rows, check_width
-from torchhdr.core.fitted import FittedModule, evaluating, from_json_tensor, to_json_tensor
+from torchhdr.core.fitted import StatefulModule, evaluating
 from torchhdr.core.folds import folds_from_ids
 from torchhdr.core.scaling import observed_moments
 from torchhdr.core.tasks import Task, count_outputs, log_loss, log_probabilities
@@ -27,7 +27,7 @@ def holds_out(row_id: Tensor, n_members: int) -> Tensor:
     return (fold[:, None] == member) | (fold[:, None] == (member + 1) % n_members)
 
 
-class Ensemble(FittedModule):
+class Ensemble(StatefulModule):
     """One or more networks that predict the same target, side by side.
 
     Shape:
@@ -36,6 +36,7 @@ class Ensemble(FittedModule):
         output: ``(n_rows, n_members, n_outputs)``: values in the target's units, or logits
     """
 
+    _settings: tuple[str, ...] = ("task", "n_features", "n_members")
     target_mean: Tensor  # shaped like one row's target; 0 for classes
     target_scale: Tensor
 
@@ -156,15 +157,3 @@ class Ensemble(FittedModule):
     def _chunks(rows: Tensor) -> tuple[Tensor, ...]:
         # A CPU is quickest when activations stay in its cache; a GPU, when it is kept full.
         return rows.split(256 if rows.device.type == "cpu" else 8192)
-
-    def get_extra_state(self) -> Tensor:
-        """Save the settings that are not tensors."""
-        return to_json_tensor({name: getattr(self, name) for name in self._settings})
-
-    def set_extra_state(self, state: Tensor) -> None:
-        """Load them."""
-        settings = from_json_tensor(state)
-        for name in self._settings:
-            setattr(self, name, settings[name])
-
-    _settings: tuple[str, ...] = ("task", "n_features", "n_members")

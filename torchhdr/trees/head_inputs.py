@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.fitted import FixedDtypeModule
+from torchhdr.core.scaling import common_levels
 
 _MAX_INDICATED_LEVELS = 64  # rarer levels reach a network through its trees alone
 
@@ -38,8 +39,7 @@ class DenseInputs(FixedDtypeModule):
         inputs.with_holes = x.isnan().any(0).nonzero().flatten()
         columns, values = [inputs.level_column], [inputs.level_value]
         for column in sorted(categorical):
-            levels, counts = x[~x[:, column].isnan(), column].float().unique(return_counts=True)
-            common = levels[counts.argsort(descending=True, stable=True)[:_MAX_INDICATED_LEVELS]]
+            common = common_levels(x[:, column].float(), _MAX_INDICATED_LEVELS)
             columns.append(torch.full_like(common, column, dtype=torch.long))
             values.append(common)
         inputs.level_column, inputs.level_value = torch.cat(columns), torch.cat(values)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torchhdr.core.compiled import FAST_MATH, count_parts, run_in_parts
+from torchhdr.core.compiled import count_parts, kernel, parallel_kernel, run_in_parts
 from torchhdr.core.dropout import DropoutMask
 
 UNROLL = 4  # the kernels take units four at a time
@@ -23,9 +23,6 @@ _ZERO, _HALF, _ONE, _TWO = map(np.float32, [0, 0.5, 1, 2])
 _TANH_LIMIT, _SATURATED = map(np.float32, [7.9, 1 - 5e-7])
 _NUMERATOR = tuple(map(np.float32, [1.5406233e-08, 2.2008095e-05, 0.003578086, 0.13449861, 1.0]))
 _DENOMINATOR = tuple(map(np.float32, [8.590061e-07, 0.00034221596, 0.026188804, 0.4678319, 1.0]))
-
-_kernel = numba.njit(cache=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
-_parallel = numba.njit(cache=True, nogil=True, parallel=True)
 
 
 def suits(weight: Tensor) -> bool:
@@ -71,7 +68,7 @@ class _Leaves(torch.autograd.Function):
         return None, None, input_grad, *split_grads, slot_grad.sum(0), *leaf_grads
 
 
-@_kernel
+@kernel
 def _tanh(x: Any) -> Any:
     # Written as choices, which pass a NaN on where min and max would hide it.
     x = _TANH_LIMIT if x > _TANH_LIMIT else x
@@ -83,7 +80,7 @@ def _tanh(x: Any) -> Any:
     return x * numerator / denominator
 
 
-@_kernel
+@kernel
 def _compute_splits(tree: int, arrays: tuple[Any, ...], splits: np.ndarray) -> None:
     columns, slope, shift, missing_route, slot_route, _, _, feature, set_start, centre = arrays[:10]
     table = columns[tree * len(columns) // len(feature)]
@@ -105,7 +102,7 @@ def _compute_splits(tree: int, arrays: tuple[Any, ...], splits: np.ndarray) -> N
                 splits[unit, row] = _tanh(splits[unit, row])
 
 
-@_kernel
+@kernel
 def _multiply(weights: np.ndarray, units: np.ndarray, total: np.ndarray) -> None:
     """Set ``total`` to ``weights @ units``, for one vector of weights."""
     total[:] = _ZERO
@@ -121,7 +118,7 @@ def _multiply(weights: np.ndarray, units: np.ndarray, total: np.ndarray) -> None
             )
 
 
-@_kernel
+@kernel
 def _correlate(vector: np.ndarray, units: np.ndarray, result: np.ndarray) -> None:
     """Set ``result`` to ``units @ vector``."""
     for block in range(len(units) // UNROLL):
@@ -135,7 +132,7 @@ def _correlate(vector: np.ndarray, units: np.ndarray, result: np.ndarray) -> Non
         result[i], result[i + 1], result[i + 2], result[i + 3] = a, b, c, d
 
 
-@_kernel
+@kernel
 def _forward_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
     weight, bias = arrays[5:7]
     output, strip, window_start = arrays[10:]
@@ -150,7 +147,7 @@ def _forward_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
                 output[tree, leaf, row] = window[row] * _HALF * (_ONE + _tanh(total[row] + b))
 
 
-@_kernel
+@kernel
 def _backward_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
     columns, slope, _, _, _, weight, _, feature, set_start, centre = arrays[:10]
     output, output_grad, kept_share, columns_grad = arrays[10:14]
@@ -199,13 +196,13 @@ def _backward_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
                     target[row] += a * grad[row]
 
 
-@_parallel
+@parallel_kernel
 def _forward_parts(n_parts: int, arrays: tuple[Any, ...]) -> None:
     for part in numba.prange(n_parts):
         _forward_part(np.int64(part), n_parts, arrays)
 
 
-@_parallel
+@parallel_kernel
 def _backward_parts(n_parts: int, arrays: tuple[Any, ...]) -> None:
     for part in numba.prange(n_parts):
         _backward_part(np.int64(part), n_parts, arrays)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchhdr.core.compiled import count_parts, run_in_parts
+from torchhdr.core.compiled import count_parts, kernel, parallel_kernel, run_in_parts
 
 # Rows go down a tree together, so that their memory reads overlap.
 _ROWS_PER_BLOCK = 64
@@ -22,7 +22,7 @@ def find_leaves(x: Tensor, depth: int, roots: Tensor, *nodes: Tensor) -> Tensor:
     return leaves
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _walk_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
     x, leaves, depth, roots, branches, feature, threshold = arrays[:7]
     missing_right, set_start, slot_right = arrays[7:]
@@ -55,7 +55,7 @@ def _walk_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
                 leaves[start + row, tree] = nodes[row]
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _all_at_leaves(nodes: np.ndarray, branches: np.ndarray) -> bool:
     row = 0
     while row < len(nodes) and branches[2 * nodes[row]] == nodes[row]:
@@ -63,7 +63,7 @@ def _all_at_leaves(nodes: np.ndarray, branches: np.ndarray) -> bool:
     return row == len(nodes)
 
 
-@numba.njit(cache=True, nogil=True, parallel=True)
+@parallel_kernel
 def _walk_parts(n_parts: int, arrays: tuple[Any, ...]) -> None:
     for part in numba.prange(n_parts):
         _walk_part(np.int64(part), n_parts, arrays)

@@ -1,0 +1,1 @@
+"""Filling missing values, and making them for experiments."""

@@ -1,0 +1,131 @@
+"""What all imputation layers promise."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchhdr.core.checks import check_finite, check_training_rows, check_width
+from torchhdr.core.fitted import StatefulModule
+from torchhdr.core.gaussian import rows_per_chunk
+from torchhdr.impute.codec import ColumnCodec
+
+_HIDDEN_SHARE = 0.15
+_MAX_FITTED_ROWS = 20_000
+_MAX_FITTED_CELLS = 600_000
+
+
+def as_floats(x: Any) -> Tensor:
+    """Take a tensor or an array as floating-point numbers."""
+    x = x if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
+    return x if x.is_floating_point() else x.to(torch.get_default_dtype())
+
+
+def sample_for_fitting(x: Tensor, at_least: int, generator: torch.Generator) -> Tensor:
+    """Draw, in random order, as many rows as moments need."""
+    limit = max(at_least, min(_MAX_FITTED_ROWS, _MAX_FITTED_CELLS // x.shape[1]))
+    return x[torch.randperm(len(x), generator=generator)[:limit].to(x.device)]
+
+
+class ImputationLayer(StatefulModule):
+    """A module that fills NaN, and passes observed values through bit for bit.
+
+    Columns may be in any units. In eval mode a row's result does not depend on its batch.
+
+    Args:
+        n_features: The number of columns.
+        append_mask: Whether to append a column for each input, 1 where it was missing.
+        categorical: Columns of labels. They are filled with one of their 32 commonest.
+        integer: Columns whose filled values are rounded.
+        clamp: Whether filled values stay within the range observed in training.
+
+    Shape:
+        input: ``(*, n_features)``
+        output: ``(*, out_features)``
+    """
+
+    _settings: tuple[str, ...] = ("n_features", "append_mask", "fitted")
+
+    def __init__(
+        self,
+        n_features: int,
+        *,
+        append_mask: bool = False,
+        categorical: Sequence[int] = (),
+        integer: Sequence[int] = (),
+        clamp: bool = True,
+    ) -> None:
+        super().__init__()
+        self.n_features, self.append_mask, self.fitted = int(n_features), bool(append_mask), False
+        self.codec = ColumnCodec(n_features, categorical, integer, clamp)
+
+    @property
+    def out_features(self) -> int:
+        """The number of columns in the output."""
+        return self.n_features * (1 + self.append_mask)
+
+    def _fit(self, x: Tensor, n_steps: int | None, generator: torch.Generator) -> None:
+        """Fit on rows in their own units; the codec is fitted already."""
+        raise NotImplementedError
+
+    def _fill(self, z: Tensor) -> Tensor:
+        """Fill standardized rows."""
+        raise NotImplementedError
+
+    def loss(self, x: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
+        """Give the layer's own loss on a batch, to add to a task's. It needs no targets."""
+        raise NotImplementedError
+
+    def fit(self, x: Any, *, n_steps: int | None = None, seed: int = 0) -> Self:
+        """Fit afresh on ``x``, of shape ``(n_rows, n_features)``, and move to its device."""
+        x = as_floats(x).detach()
+        check_training_rows(x)
+        check_width(x, self.n_features)
+        with torch.inference_mode(False), torch.autocast(x.device.type, enabled=False):
+            self.to(x.device).codec.fit(x.to(torch.promote_types(x.dtype, torch.float32)))
+            self._fit(x, n_steps, torch.Generator().manual_seed(seed))
+        self.fitted = True
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._apply_to_holes(x, self._fill)
+
+    def refill_hidden(
+        self, x: Tensor, *, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Hide 15% of the observed cells and refill them, to score rows whose truth is unknown.
+
+        Returns:
+            The standardized refilled rows, the standardized rows, and the mask of hidden cells.
+        """
+        with torch.autocast(x.device.type, enabled=False):
+            z = self._encode(self._rows(x))
+            hidden = self._hide(z, generator)
+            return self._fill(z.masked_fill(hidden, torch.nan)), z, hidden
+
+    def _hide(self, z: Tensor, generator: torch.Generator | None) -> Tensor:
+        chance = torch.rand(len(z), self.n_features, generator=generator).to(z.device)
+        return (chance < _HIDDEN_SHARE)[:, self.codec.source] & ~z.isnan()
+
+    def _encode(self, x: Tensor) -> Tensor:
+        return self.codec.encode(x).to(next(self.parameters()).dtype)
+
+    def _rows(self, x: Tensor) -> Tensor:
+        check_width(x, self.n_features)
+        rows = as_floats(x).reshape(-1, self.n_features)
+        if not torch.compiler.is_compiling():
+            check_finite(rows)
+        return rows
+
+    def _apply_to_holes(self, x: Tensor, fill: Callable[[Tensor], Tensor]) -> Tensor:
+        rows = self._rows(x)
+        with torch.autocast(x.device.type, enabled=False):
+            chunks = [rows]
+            if not torch.compiler.is_compiling():
+                chunks = list(rows.split(rows_per_chunk(self.codec.width)))
+            filled = torch.cat([self.codec.decode(fill(self._encode(c)), c) for c in chunks])
+        if self.append_mask:
+            filled = torch.cat([filled, rows.isnan().to(filled.dtype)], 1)
+        return filled.view(*x.shape[:-1], self.out_features)

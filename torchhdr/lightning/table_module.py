@@ -1,0 +1,87 @@
+"""What the modules that are built from their training table share."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from torchhdr.core.fitted import from_json_tensor, to_json_tensor
+from torchhdr.core.schema import Schema
+from torchhdr.lightning.batches import Rows, sample_rows
+from torchhdr.lightning.data import TableDataModule
+from torchhdr.tables.target import Target
+
+_MAX_SAMPLED_ROWS = 200_000
+
+
+class TableModule(LightningModule):
+    """A module that samples its training rows, and remembers how they were encoded.
+
+    Attributes:
+        schema, target: How a TableDataModule encoded the training table, or None.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.schema: Schema | None = None
+        self.target: Target | None = None
+
+    @property
+    def table(self) -> TableDataModule | None:
+        """The Trainer's data, if it is a table."""
+        data = getattr(self._trainer, "datamodule", None)
+        return data if isinstance(data, TableDataModule) else None
+
+    def setup(self, stage: str) -> None:
+        """Have a new table coded as the training table was."""
+        if self.table is not None and self.schema is not None:
+            self.table.adopt(self.schema, self.target)
+
+    def sample_training_rows(self, seed: int) -> Rows:
+        """Draw up to 200,000 rows, from all processes' shares."""
+        # Lightning has no public way to the loader this early, and later is too late for DDP.
+        loader = self.trainer.fit_loop._data_source.dataloader()
+        return sample_rows(loader, _MAX_SAMPLED_ROWS, seed)
+
+    def build_once(self, build: Callable[[], None]) -> None:
+        """Build in the first process, and copy the state to the others."""
+        if self.table is not None:
+            self.schema, self.target = self.table.schema, self.table.target
+        if self.trainer.is_global_zero:
+            build()
+        if self.trainer.world_size > 1:
+            state = {name: tensor.cpu() for name, tensor in self.state_dict().items()}
+            self.load_state_dict(self.trainer.strategy.broadcast(state))
+
+    def encode(self, x: Any) -> Tensor:
+        """Take a tensor as it is, and code a frame or an array like the training table."""
+        if not isinstance(x, Tensor):
+            x = torch.as_tensor(x if self.schema is None else self.schema.encode_finite(x))
+        return x.to(self.device)
+
+    def get_extra_state(self) -> Tensor:
+        """Save the encoding."""
+        parts = {"schema": self.schema, "target": self.target}
+        return to_json_tensor({name: part and part.to_dict() for name, part in parts.items()})
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Load it."""
+        parts = from_json_tensor(state)
+        self.schema = parts["schema"] and Schema.from_dict(parts["schema"])
+        self.target = parts["target"] and Target.from_dict(parts["target"])
+        TableModule.setup(self, "load")
+
+    def keep_plain_hyperparameters(self, **replacements: Any) -> None:
+        """Leave only plain values, so that checkpoints load with ``weights_only=True``."""
+        for name, value in (dict(self.hparams) | replacements).items():
+            self.hparams[name] = _plain(value)
+        self._hparams_initial = copy.deepcopy(self.hparams)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,1 @@
+"""Sinkhorn divergences: the choice of solver, and the solvers."""
