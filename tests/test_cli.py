@@ -74,3 +74,23 @@ def test_mistakes_give_one_line_and_write_nothing(capsys, tmp_path, command, mes
 def test_help_loads_no_heavy_library():
     code = "import sys, torchhdr.cli as c; c._parser().format_help(); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_impute_fills_holes_and_leaves_the_rest_as_typed(tmp_path):
+    lines = ["price;rooms;town;sold"]
+    lines += [
+        f"-1 {200 + i},50;{i % 5};{'Nice' if i % 2 else '=Pau'};{13 + i % 9}/01/2024"
+        for i in range(40)
+    ]
+    lines[3:6] = ["?;2;Nice;15/01/2024", ";;;", "-1 204,50;;;"]
+    (tmp_path / "homes.csv").write_text("\n".join(lines))
+    assert run("impute homes.csv --output filled.csv") == 0
+    written = (tmp_path / "filled.csv").read_text().replace("'=", "=").splitlines()
+    assert written[:3] + written[6:] == lines[:3] + lines[6:]
+    assert written[5].startswith("-1 204,50;")
+    filled = torchhdr.read_table("filled.csv")
+    assert filled.shape == (40, 4)
+    assert set(filled.town) == {"Nice", "'=Pau"}
+    assert [dtype.kind for dtype in filled.dtypes] == ["f", "i", "O", "M"]
+    assert filled.price.between(-1239.5, -1200.5).all()
+    assert filled.sold.notna().all()

@@ -6,9 +6,11 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-_PRIOR_ROWS = 3.0  # of a standard normal, which keep a covariance invertible
-_NUMBERS_PER_CHUNK = 2**22
-_MAX_ROUNDS = 25
+_PRIOR_ROWS = 1.0  # of a standard normal, which keeps a covariance invertible
+_NUMBERS_PER_CHUNK = 2**21
+_MIN_ROUNDS, _MAX_ROUNDS = 6, 25
+_EM_BUDGET = 3e10  # rows times cubed columns times rounds; wide tables get fewer rounds
+_JITTER = 1e-4  # keeps float32 factorizations sound when columns are collinear
 _EM_TOLERANCE = 2e-3
 
 
@@ -24,9 +26,11 @@ def invert(matrices: Tensor) -> Tensor:
     return -matrices
 
 
-def rows_per_chunk(n_features: int) -> int:
-    """Say how many rows to condition at once, for bounded memory."""
-    return max(1, _NUMBERS_PER_CHUNK // n_features**2)
+def split_rows(x: Tensor, at_most: int = 2**16) -> tuple[Tensor, ...]:
+    """Cut rows into chunks that can be conditioned in bounded memory; a tracer gets one."""
+    if torch.compiler.is_compiling():
+        return (x,)
+    return x.split(min(at_most, max(1, _NUMBERS_PER_CHUNK // x.shape[1] ** 2)))
 
 
 class Conditional(NamedTuple):
@@ -95,7 +99,7 @@ class Gaussian(NamedTuple):
         """Sum ``[1, x] [1, x]^T`` in expectation over the holes, for each group of rows."""
         size = x.shape[1] + 1
         moments = x.new_zeros(n_groups, size, size)
-        groups = group.split(rows_per_chunk(x.shape[1]))
+        groups = group.split([len(rows) for rows in split_rows(x)])
         for law, own in zip(self._condition_chunks(x), groups, strict=True):
             rows = torch.nn.functional.pad(law.mean, (1, 0), value=1.0)
             membership = own == torch.arange(n_groups, device=x.device)[:, None]
@@ -106,8 +110,10 @@ class Gaussian(NamedTuple):
         return moments
 
     def _condition_chunks(self, x: Tensor) -> Iterator[Conditional]:
-        precision = invert(self.covariance)[None].to(x.dtype)
-        for rows in x.split(rows_per_chunk(x.shape[1])):
+        precision = invert(
+            self.covariance.double() + _JITTER * torch.eye(x.shape[1], device=x.device)
+        )[None].to(x.dtype)
+        for rows in split_rows(x):
             which = torch.zeros(len(rows), dtype=torch.long, device=x.device)
             yield condition(rows, self.mean[None].to(x.dtype), precision, which)
 
@@ -117,7 +123,7 @@ def fit_gaussian(x: Tensor) -> Gaussian:
     x, d = x.double(), x.shape[1]
     gaussian = Gaussian(x.new_zeros(d), torch.eye(d).to(x))
     group = torch.zeros(len(x), dtype=torch.long, device=x.device)
-    for _ in range(_MAX_ROUNDS):
+    for _ in range(max(_MIN_ROUNDS, min(_MAX_ROUNDS, int(_EM_BUDGET / (1 + len(x) * d**3))))):
         previous = gaussian
         gaussian = Gaussian.from_moments(gaussian.expected_moments(x, group, 1)[0])
         if (gaussian.covariance - previous.covariance).abs().max() < _EM_TOLERANCE:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torchhdr.core.schema import Column, as_frame, level_name, plain_value
 from torchhdr.estimators.inputs import draw_seed, resolve_device
 from torchhdr.estimators.saving import SavedEstimator
-from torchhdr.impute.layer import BANK_SIZE, SinkhornLayer
+from torchhdr.impute.layer import SinkhornLayer
 from torchhdr.tables.infer import infer_schema
 
 _SECONDS_PER_DAY = 86_400
@@ -52,7 +52,7 @@ class SinkhornImputer(TransformerMixin, SavedEstimator):
         round_integers: bool = True,
         clamp: bool = True,
         append_mask: bool = False,
-        bank_size: int = BANK_SIZE,
+        bank_size: int | None = None,
         sinkhorn_weight: float = 0.3,
         n_steps: int | None = None,
         device: str = "auto",

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torchhdr.core.checks import check_finite, check_training_rows, check_width
 from torchhdr.core.fitted import StatefulModule
-from torchhdr.core.gaussian import rows_per_chunk
 from torchhdr.impute.codec import ColumnCodec
 
+_CELLS_PER_CHUNK = 2**21
 _HIDDEN_SHARE = 0.15
 _MAX_FITTED_ROWS = 20_000
 _MAX_FITTED_CELLS = 600_000
@@ -124,7 +124,7 @@ class ImputationLayer(StatefulModule):
         with torch.autocast(x.device.type, enabled=False):
             chunks = [rows]
             if not torch.compiler.is_compiling():
-                chunks = list(rows.split(rows_per_chunk(self.codec.width)))
+                chunks = list(rows.split(max(1, _CELLS_PER_CHUNK // self.codec.width)))
             filled = torch.cat([self.codec.decode(fill(self._encode(c)), c) for c in chunks])
         if self.append_mask:
             filled = torch.cat([filled, rows.isnan().to(filled.dtype)], 1)

@@ -122,9 +122,9 @@ class ColumnCodec(FixedDtypeModule, StatefulModule):
         numbers = values.index_select(1, self.choices[:, 0])
         # Rounding passes the gradient straight through.
         numbers = torch.where(self.rounded, numbers.round() + (numbers - numbers.detach()), numbers)
-        if self.clamp:
-            low, high = self.low[self.choices[:, 0]], self.high[self.choices[:, 0]]
-            numbers = torch.where(low <= high, numbers.clamp(low, high), numbers)
+        low, high = self.low[self.choices[:, 0]], self.high[self.choices[:, 0]]
+        # A column that was never observed gets 0.
+        numbers = torch.where(low <= high, numbers.clamp(low, high) if self.clamp else numbers, 0.0)
         if self.categorical:
             best = values[:, self.choices].argmax(2)
             labels = self.level[self.choices[:, 0] + best]

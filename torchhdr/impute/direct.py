@@ -45,7 +45,7 @@ def sinkhorn_impute(
     start      Gaussian conditional means     column means, plus noise of 0.1
     cost       after whitening                on standardized columns
     a step     all rows, in disjoint pairs    one pair of batches
-    RMSprop    100 steps at 0.03              3,000 steps at 0.01
+    RMSprop    50 steps at 0.03               3,000 steps at 0.01
     epsilon    0.03 times the columns         the square of 0.05 times the median cost
     solver     torchhdr's, in float32         geomloss at scaling 0.9, in float64
     result     the mean of the last half      the last step
@@ -79,7 +79,7 @@ def sinkhorn_impute(
             z = _as_in_paper(z, size, n_steps or 3000, learning_rate or 0.01, epsilon, generator)
         else:
             z = codec.encode(x).float()
-            z = _whitened(z, size, n_steps or 100, learning_rate or 0.03, epsilon, generator)
+            z = _whitened(z, size, n_steps or 50, learning_rate or 0.03, epsilon, generator)
         return codec.decode(z, x)
 
 

@@ -1,5 +1,6 @@
 """Sinkhorn imputation as a learnable layer."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,17 +11,23 @@ from torch.nn import functional
 from torchhdr.core.checks import check_positive
 from torchhdr.core.fitted import adopt_weights
 from torchhdr.core.folds import ids_from_values
-from torchhdr.core.gaussian import Gaussian, condition, fit_gaussian, invert, multiply
+from torchhdr.core.gaussian import Gaussian, condition, fit_gaussian, invert, multiply, split_rows
 from torchhdr.impute.attention import Bank, Cells, DonorAttention
 from torchhdr.impute.base import ImputationLayer, sample_for_fitting
 from torchhdr.transport.divergence import sinkhorn_divergence
 
-BANK_SIZE, N_STEPS, LEARNING_RATE = 2048, 200, 0.05
-_BATCH_SIZE, _CELLS_PER_BATCH = 128, 2560
+LEARNING_RATE = 0.08
+_N_STEPS, _N_REFRESHES = 200, 3
+_BATCH_SIZE, _CELLS_PER_BATCH, _TRANSPORTED_ROWS = 256, 3072, 128
+_BANK_CELLS, _BANK_SIZES = 2**17, (512, 8192)
+_HUBER_BEND = 3.0
+_ROWS_PER_UNIT_DECAY = 300  # weight decay acts as a prior, and so fades as 1 / n_rows
+_FEW_ROWS_PER_COLUMN = 50
 _N_FOLDS = 5
+_LOG_RIDGE = -4.0
+_ROWS_PER_CHUNK = 1024
 _EPSILON_PER_COLUMN = 0.03
-_PAIR_DECAY = 0.3
-_SAME_ROW = 0.01  # the mean squared distance within which a drifted row is taken for itself
+_SAME_ROW = 1e-3  # the mean squared distance within which a drifted row is taken for itself
 
 
 class SinkhornLayer(ImputationLayer):
@@ -40,6 +47,7 @@ class SinkhornLayer(ImputationLayer):
     Args:
         n_features: The number of columns.
         bank_size: The most rows kept. Size and time per row stop growing there.
+            If None, 8,192 up to 16 columns, and fewer beyond, down to 512.
         sinkhorn_weight: The weight of the divergence in the loss.
         momentum: How far each training batch moves the moments of an unfitted layer.
         **options: ``append_mask``, ``categorical``, ``integer`` and ``clamp``, as in
@@ -56,13 +64,13 @@ class SinkhornLayer(ImputationLayer):
     bank: Tensor  # (n_donors, width), standardized and completed
     lacking: Tensor  # (n_donors, width); an empty place lacks everything
     bank_ids: Tensor  # (n_donors,), by which training recognizes a row's own copy
-    moments: Tensor  # (n_folds, width + 1, width + 1)
+    moments: Tensor  # (n_folds + 1, width + 1, width + 1): without each fold, then of all rows
 
     def __init__(
         self,
         n_features: int,
         *,
-        bank_size: int = BANK_SIZE,
+        bank_size: int | None = None,
         sinkhorn_weight: float = 0.3,
         momentum: float = 0.05,
         **options: Any,
@@ -72,46 +80,67 @@ class SinkhornLayer(ImputationLayer):
         if not 0 < momentum <= 1 or not sinkhorn_weight >= 0:
             raise ValueError("momentum must lie in (0, 1], and sinkhorn_weight be at least 0.")
         self.bank_size, self.sinkhorn_weight, self.momentum = bank_size, sinkhorn_weight, momentum
-        self.n_rows_seen = 0
-        self.register_buffer("bank", torch.zeros(bank_size, n_features))
-        self.register_buffer("lacking", torch.ones(bank_size, n_features, dtype=torch.bool))
-        self.register_buffer("bank_ids", torch.full((bank_size,), -1))
-        self.register_buffer("moments", torch.zeros(_N_FOLDS, n_features + 1, n_features + 1))
-        self.ridge = nn.Parameter(torch.full((n_features,), -4.0))  # its logarithm
+        self.n_rows_seen, size = 0, self._capacity(n_features)
+        self.register_buffer("bank", torch.zeros(size, n_features))
+        self.register_buffer("lacking", torch.ones(size, n_features, dtype=torch.bool))
+        self.register_buffer("bank_ids", torch.full((size,), -1))
+        self.register_buffer("moments", torch.zeros(_N_FOLDS + 1, n_features + 1, n_features + 1))
+        self.ridge = nn.Parameter(torch.full((n_features,), _LOG_RIDGE))  # its logarithm
         self.attention = DonorAttention(n_features, torch.Generator().manual_seed(0))
+
+    def _capacity(self, width: int) -> int:
+        return self.bank_size or min(max(_BANK_SIZES[0], _BANK_CELLS // width), _BANK_SIZES[1])
 
     def parameter_groups(self, learning_rate: float = LEARNING_RATE) -> list[dict[str, Any]]:
         """Give the groups for ``torch.optim.AdamW``: what is particular to a column decays."""
-        attention = self.attention
-        particular = [attention.pair_weight, attention.column_weight, attention.column_mix]
+        particular = self.attention.particular_parameters()
         shared = [p for p in self.parameters() if not any(p is other for other in particular)]
+        decay = _ROWS_PER_UNIT_DECAY / max(30, self.n_rows_seen or 1000)
         return [
             {"params": shared, "lr": learning_rate, "weight_decay": 0.0},
-            {"params": particular, "lr": learning_rate, "weight_decay": _PAIR_DECAY},
+            {"params": particular, "lr": 0.4 * learning_rate, "weight_decay": decay},
         ]
 
     def _fit(self, x: Tensor, n_steps: int | None, generator: torch.Generator) -> None:
-        x = sample_for_fitting(x, self.bank_size, generator)
+        width = self.codec.width
+        x = sample_for_fitting(x, self._capacity(width), generator)
         z, ids = self._encode(x), ids_from_values(x)
-        gaussian = fit_gaussian(z)
-        self.moments = gaussian.expected_moments(z, ids % _N_FOLDS, _N_FOLDS)
-        donors = slice(self.bank_size)
+        gaussian, donors = fit_gaussian(z), slice(self._capacity(width))
+        self.moments = _moments_by_fold(gaussian, z, ids)
+        if len(z) < _FEW_ROWS_PER_COLUMN * width:
+            # EM then overfits, and a fold leaks into the completions of the others.
+            for fold in range(_N_FOLDS):
+                others = ids % _N_FOLDS != fold
+                self.moments[fold] = _moments_by_fold(
+                    fit_gaussian(z[others]), z[others], ids[others]
+                )[-1]
         self.bank, self.lacking = gaussian.complete(z[donors]), z[donors].isnan()
         self.bank_ids, self.n_rows_seen, self.fitted = ids[donors].clone(), len(x), True
-        adopt_weights(self.attention, DonorAttention(z.shape[1], generator).state_dict())
-        adopt_weights(self, {"ridge": torch.full((z.shape[1],), -4.0)})
+        adopt_weights(self.attention, DonorAttention(width, generator).state_dict())
+        adopt_weights(self, {"ridge": torch.full((width,), _LOG_RIDGE)})
 
-        n_steps = N_STEPS if n_steps is None else n_steps
-        n_rows = min(_BATCH_SIZE, max(16, _CELLS_PER_BATCH // z.shape[1]))
+        n_steps = _N_STEPS if n_steps is None else n_steps
+        n_rows = min(_BATCH_SIZE, max(16, _CELLS_PER_BATCH // width))
         optimizer = torch.optim.AdamW(self.parameter_groups(), fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, max(1, n_steps))
-        with torch.enable_grad():
-            for _ in range(n_steps):
+        for stage in range(_N_REFRESHES if n_steps else 0):
+            bank = self._donors()
+            for _ in range(stage, n_steps, _N_REFRESHES):
                 rows = torch.randperm(len(z), generator=generator)[:n_rows].to(z.device)
-                self._loss(z[rows], ids[rows], generator).backward()
-                optimizer.step()
                 optimizer.zero_grad()
+                with torch.enable_grad():
+                    self._loss(z[rows], ids[rows], bank, generator).backward()
+                optimizer.step()
                 schedule.step()
+            self.refresh_bank()
+        self.zero_grad()
+
+    @torch.no_grad()
+    def refresh_bank(self) -> None:
+        """Refill the holes of the bank's own rows, as the layer would fill them now."""
+        with torch.autocast(self.bank.device.type, enabled=False):
+            filled = self._fill(self.bank.masked_fill(self.lacking, torch.nan))
+        self.bank = torch.where(self.lacking, filled, self.bank)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.fitted or not self.training or not x.numel():
@@ -129,7 +158,8 @@ class SinkhornLayer(ImputationLayer):
 
         The cells of a row tend to share a donor. ``generator`` is a CPU generator.
         """
-        return self._apply_to_holes(x, partial(self._draw, generator=generator))
+        draw = partial(self.attention.draw, generator=generator)
+        return self._apply_to_holes(x, partial(self._fill_cells, value_of=draw))
 
     def loss(self, x: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
         """Hide 15% of the observed cells, refill them, and score the result.
@@ -138,48 +168,51 @@ class SinkhornLayer(ImputationLayer):
         """
         rows = self._rows(x).detach()
         with torch.autocast(x.device.type, enabled=False):
-            return self._loss(self._encode(rows), ids_from_values(rows), generator)
+            return self._loss(self._encode(rows), ids_from_values(rows), self._donors(), generator)
 
-    def _loss(self, z: Tensor, ids: Tensor, generator: torch.Generator | None) -> Tensor:
+    def _loss(
+        self, z: Tensor, ids: Tensor, bank: Bank, generator: torch.Generator | None
+    ) -> Tensor:
         hidden = self._hide(z, generator)
         # A row must not be its own donor, nor have shaped the Gaussian that fills it.
-        others = Gaussian.from_moments(self.moments.sum(0) - self.moments)
+        others = self._gaussians(self.moments[:-1])
         guess, cells = self._guess(z.masked_fill(hidden, torch.nan), hidden, others, ids % _N_FOLDS)
-        barred = -1e6 * self._own_copies(z, ids).to(z.dtype)
-        values = self.attention(cells, self._donors(), barred)
+        values = self.attention(cells, bank, self._own_copies(z, ids, bank).nonzero())
         n_hidden = max(1, len(values))
-        loss = functional.smooth_l1_loss(values, z[hidden], reduction="sum") / n_hidden
+        loss = functional.huber_loss(values, z[hidden], "sum", _HUBER_BEND) / n_hidden
         if not self.sinkhorn_weight or not len(values):
             return loss
-        batch = guess.detach().index_put((cells.row, cells.column), values)[:_BATCH_SIZE]
-        n_donors = min(max(1, self.n_rows_seen), len(self.bank))
-        donors = self.bank[torch.randperm(n_donors, generator=generator)[:_BATCH_SIZE].to(z.device)]
+        batch = guess.detach().index_put((cells.row, cells.column), values)[:_TRANSPORTED_ROWS]
+        drawn = torch.randperm(len(bank.rows), generator=generator)[:_TRANSPORTED_ROWS]
         epsilon = _EPSILON_PER_COLUMN * z.shape[1]
+        donors = bank.rows[drawn.to(z.device)]
         divergence = sinkhorn_divergence(batch, donors, epsilon=epsilon, tolerance=0.02)
         return loss + self.sinkhorn_weight * divergence * len(z) / n_hidden
 
-    def _own_copies(self, z: Tensor, ids: Tensor) -> Tensor:
-        same = ids[:, None] == self.bank_ids
+    def _own_copies(self, z: Tensor, ids: Tensor, bank: Bank) -> Tensor:
+        same = ids[:, None] == self.bank_ids[: len(bank.rows)]
         if self.fitted:
             return same
         seen, z = (~z.isnan()).to(z.dtype), z.nan_to_num(0.0)
-        distance = z.square().sum(1, True) - 2 * z @ self.bank.T + seen @ self.bank.square().T
+        distance = z.square().sum(1, True) + torch.cat([-2 * z, seen], 1) @ bank.values.T
         return same | (distance < _SAME_ROW * seen.sum(1, True))
 
     def _donors(self) -> Bank:
-        covariance = Gaussian.from_moments(self.moments.sum(0)).covariance
-        correlation, partial = (
-            _unit_diagonal(m) for m in (covariance, invert(_ridged(covariance)))
-        )
-        other = self.codec.source[:, None] != self.codec.source
-        relevance = (correlation.square() + partial.abs() + 0.02) * other
-        return Bank(self.bank, self.lacking, functional.normalize(relevance, p=1))
+        covariance = Gaussian.from_moments(self.moments[-1]).covariance
+        used, precision = slice(max(1, self.n_rows_seen)), invert(_ridged(covariance))
+        rows, lacking = self.bank[used], self.lacking[used]
+        return Bank.prepare(rows, lacking, covariance, precision, self.codec.source)
+
+    def _gaussians(self, moments: Tensor) -> tuple[Tensor, Tensor]:
+        """Give means and precisions, under the learned ridge."""
+        mean, covariance = Gaussian.from_moments(moments)
+        return mean, invert(_ridged(covariance, self.ridge.exp()))
 
     def _guess(
-        self, z: Tensor, wanted: Tensor, gaussians: Gaussian, which: Tensor
+        self, z: Tensor, wanted: Tensor, gaussians: tuple[Tensor, Tensor], which: Tensor
     ) -> tuple[Tensor, Cells]:
-        precision = invert(_ridged(gaussians.covariance, self.ridge.exp()))
-        law, missing = condition(z, gaussians.mean, precision, which), z.isnan()
+        mean, precision = gaussians
+        law, missing = condition(z, mean, precision, which), z.isnan()
         if torch.compiler.is_compiling():  # every cell, so that no shape depends on a value
             cell = torch.arange(z.shape[0] * z.shape[1], device=z.device)
             row, column = cell // z.shape[1], cell % z.shape[1]
@@ -193,27 +226,20 @@ class SinkhornLayer(ImputationLayer):
         spread = torch.zeros_like(guess).scatter(1, law.columns[row], links)
         contrast = multiply(spread, precision, which[row])
         variance = links.gather(1, place[:, None])[:, 0]
-        centre = gaussians.mean[which[row]]
+        centre = mean[which[row]]
         return law.mean, Cells(row, column, guess, missing[row], contrast, centre, variance)
 
-    def _guess_holes(self, z: Tensor) -> Cells:
-        gaussian = Gaussian.from_moments(self.moments.sum(0, keepdim=True))
-        which = torch.zeros(z.shape[0], dtype=torch.long, device=z.device)
-        return self._guess(z, z.isnan(), gaussian, which)[1]
-
-    def _fill(self, z: Tensor) -> Tensor:
-        cells = self._guess_holes(z)
-        values = self.attention(cells, self._donors())
-        return torch.zeros_like(z).index_put((cells.row, cells.column), values)
-
-    def _draw(self, z: Tensor, generator: torch.Generator | None) -> Tensor:
-        filled = []
-        for rows in z.split(max(1, 2**22 // len(self.bank))):
-            cells = self._guess_holes(rows)
-            noise = torch.empty(len(rows), len(self.bank)).exponential_(generator=generator)
-            values = self.attention.draw(cells, self._donors(), -noise.log().to(z))
+    def _fill_cells(self, z: Tensor, value_of: Callable[[Cells, Bank], Tensor]) -> Tensor:
+        gaussian, bank, filled = self._gaussians(self.moments[-1:]), self._donors(), []
+        for rows in split_rows(z, _ROWS_PER_CHUNK):
+            which = torch.zeros(rows.shape[0], dtype=torch.long, device=z.device)
+            cells = self._guess(rows, rows.isnan(), gaussian, which)[1]
+            values = value_of(cells, bank)
             filled.append(torch.zeros_like(rows).index_put((cells.row, cells.column), values))
         return torch.cat(filled)
+
+    def _fill(self, z: Tensor) -> Tensor:
+        return self._fill_cells(z, self.attention)
 
     @torch.no_grad()
     def _update(self, x: Tensor) -> None:
@@ -225,9 +251,8 @@ class SinkhornLayer(ImputationLayer):
         with torch.autocast(x.device.type, enabled=False):
             self.codec.update(rows, memory=1 - self.momentum)
             z, ids = self._encode(rows), ids_from_values(rows)
-            gaussian = Gaussian.from_moments(self.moments.sum(0))
-            moments = gaussian.expected_moments(z, ids % _N_FOLDS, _N_FOLDS)
-            self.moments = (1 - self.momentum) * self.moments + moments
+            gaussian = Gaussian.from_moments(self.moments[-1])
+            self.moments = (1 - self.momentum) * self.moments + _moments_by_fold(gaussian, z, ids)
             size = len(self.bank)
             self.bank = torch.cat([gaussian.complete(z[:size]), self.bank])[:size].clone()
         self.lacking = torch.cat([z[:size].isnan(), self.lacking])[:size].clone()
@@ -240,6 +265,7 @@ def _ridged(covariance: Tensor, ridge: Tensor | float = 0.0) -> Tensor:
     return covariance + (ridge + 1e-3) * torch.eye(covariance.shape[-1]).to(covariance)
 
 
-def _unit_diagonal(matrix: Tensor) -> Tensor:
-    scale = matrix.diagonal().clamp(min=1e-6).rsqrt()
-    return scale[:, None] * matrix * scale
+def _moments_by_fold(gaussian: Gaussian, z: Tensor, ids: Tensor) -> Tensor:
+    """Give the expected moments without each fold, then of all rows."""
+    within = gaussian.expected_moments(z, ids % _N_FOLDS, _N_FOLDS + 1)  # the last fold is empty
+    return within.sum(0) - within

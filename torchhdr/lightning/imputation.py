@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric, MetricCollection
 
 from torchhdr.core.checks import check_positive
-from torchhdr.impute.layer import BANK_SIZE, LEARNING_RATE, SinkhornLayer
+from torchhdr.impute.layer import LEARNING_RATE, SinkhornLayer
 from torchhdr.lightning.batches import Rows
 from torchhdr.lightning.table_module import TableModule
 from torchhdr.metrics import ImputationMAE, ImputationRMSE
@@ -50,7 +50,7 @@ class SinkhornImputation(TableModule):
         categorical: Sequence[int] = (),
         integer: Sequence[int] = (),
         clamp: bool = True,
-        bank_size: int = BANK_SIZE,
+        bank_size: int | None = None,
         sinkhorn_weight: float = 0.3,
         seed: int = 0,
     ) -> None:
@@ -103,6 +103,11 @@ class SinkhornImputation(TableModule):
         rows = Rows.of(batch)
         loss: Tensor = self.hparams["imputation_weight"] * self.layer.loss(rows.x)
         return loss if self.downstream is None else loss + self._task_loss(rows)
+
+    def on_train_epoch_end(self) -> None:
+        """Let the bank's own holes gain from the training."""
+        if self.downstream is None:
+            self.layer.refresh_bank()
 
     def _task_loss(self, rows: Rows) -> Tensor:
         if self.criterion is None:

@@ -159,7 +159,8 @@ def _solve_cross(
             least[j] = reduced if reduced < least[j] else least[j]
     g[:] = least
     _row_sums(cost, v, row_sums)
-    temperature = max(epsilon, (row_sums.mean() / m - f.mean() - g.mean()) / HEAT)
+    warmest = (row_sums.mean() / m - f.mean() - g.mean()) / HEAT
+    temperature = warmest if epsilon < warmest < np.inf else epsilon  # NaN would never cool
 
     error, n_final = np.inf, 0
     while True:

@@ -40,15 +40,6 @@ def solve(x: Tensor, y: Tensor, epsilon: float, tolerance: float, limit: int) ->
 
 
 @triton.jit
-def _block(
-    first_row: tl.tensor, n: tl.tensor, start: int, N_COLUMNS: tl.constexpr, SIZE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Give the offsets and the mask of one block of a cloud's columns."""
-    rows, columns = tl.arange(0, SIZE)[:, None], start + tl.arange(0, _COLUMNS_PER_BLOCK)[None, :]
-    return (first_row + rows) * N_COLUMNS + columns, (rows < n) & (columns < N_COLUMNS)
-
-
-@triton.jit
 def _rescale(scaling: tl.tensor, marginal: tl.tensor, overshoot: tl.tensor) -> tl.tensor:
     root = tl.rsqrt(marginal)
     extra = tl.minimum(tl.maximum(root * tl.sqrt(root), 1 / _LARGEST_OVERSHOOT), _LARGEST_OVERSHOOT)
@@ -80,9 +71,10 @@ def _solve_term(
 
     cost = tl.zeros((SIZE, SIZE), tl.float32)
     for start in range(0, N_COLUMNS, _COLUMNS_PER_BLOCK):
-        a_offsets, a_mask = _block(source, n, start, N_COLUMNS, SIZE)
-        b_offsets, b_mask = _block(target, m, start, N_COLUMNS, SIZE)
-        a, b = tl.load(points + a_offsets, a_mask, 0.0), tl.load(points + b_offsets, b_mask, 0.0)
+        columns = start + tl.arange(0, _COLUMNS_PER_BLOCK)[None, :]
+        cells = points + index[:, None] * N_COLUMNS + columns
+        a = tl.load(cells + source * N_COLUMNS, is_row[:, None] & (columns < N_COLUMNS), 0.0)
+        b = tl.load(cells + target * N_COLUMNS, is_column[:, None] & (columns < N_COLUMNS), 0.0)
         cost += 0.5 * tl.sum(a * a, 1)[:, None] + 0.5 * tl.sum(b * b, 1)[None, :]
         cost -= tl.dot(a, tl.trans(b), input_precision="tf32x3")
 
@@ -94,7 +86,9 @@ def _solve_term(
         f = tl.where(is_row, tl.min(cost, 1), 0.0)
         g = tl.where(is_column, tl.min(cost - f[:, None], 0), 0.0)
         reduced = tl.where(is_cell, cost - f[:, None] - g[None, :], 0.0)
-        temperature = tl.maximum(epsilon, tl.sum(tl.sum(reduced, 1)) / (n * m * _HEAT))
+        warmest = tl.sum(tl.sum(reduced, 1)) / (n * m * _HEAT)
+        # NaN or infinity would never cool.
+        temperature = tl.where((warmest > epsilon) & (warmest < _FAR), warmest, epsilon)
         plan = tl.zeros((SIZE, SIZE), tl.float32)
         finished = n_final < 0
         while not finished:
@@ -138,13 +132,14 @@ def _solve_term(
 
     plan /= row_sums[:, None]
     column_sums = tl.maximum(tl.sum(plan, 0), _TINY)
-    for start in range(0, N_COLUMNS, _COLUMNS_PER_BLOCK):
-        a_offsets, a_mask = _block(source, n, start, N_COLUMNS, SIZE)
-        b_offsets, b_mask = _block(target, m, start, N_COLUMNS, SIZE)
-        reached = tl.dot(plan, tl.load(points + b_offsets, b_mask, 0.0), input_precision="tf32x3")
-        tl.store(across + a_offsets, reached, a_mask & (term == 0))
-        tl.store(within + a_offsets, reached, a_mask & (term != 0))
+    # A column at a time: tl.dot would need the plan in more shared memory than most GPUs have.
+    for column in range(N_COLUMNS):
+        a_offsets = (source + index) * N_COLUMNS + column
+        b_offsets = (target + index) * N_COLUMNS + column
+        reached = tl.sum(plan * tl.load(points + b_offsets, is_column, 0.0)[None, :], 1)
         if term == 0:
-            a = tl.load(points + a_offsets, a_mask, 0.0)
-            returned = tl.dot(tl.trans(a), plan, input_precision="tf32x3") / column_sums[None, :]
-            tl.store(across + b_offsets, tl.trans(returned), b_mask)
+            returned = tl.sum(plan * tl.load(points + a_offsets, is_row, 0.0)[:, None], 0)
+            tl.store(across + a_offsets, reached, is_row)
+            tl.store(across + b_offsets, returned / column_sums, is_column)
+        else:
+            tl.store(within + a_offsets, reached, is_row)

@@ -1,0 +1,64 @@
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.data import mixed_frame
+from tests.lightning.test_tree_mlp import SMALL, make_trainer
+from torchhdr import SinkhornLayer
+from torchhdr.impute.masks import mcar
+from torchhdr.lightning import SinkhornImputation, TableDataModule, TreeMLP
+
+_GENERATOR = torch.Generator().manual_seed(0)
+Y = torch.randn(400, 1, generator=_GENERATOR)
+TRUTH = torch.cat([Y, -Y, Y.abs(), Y.abs()], 1) + 0.1 * torch.randn(400, 4, generator=_GENERATOR)
+X = TRUTH.masked_fill(mcar(TRUTH, 0.2), torch.nan)
+
+
+def loader(*tensors):
+    return DataLoader(TensorDataset(*tensors), batch_size=100)
+
+
+def reload(trainer, folder, cls=SinkhornImputation, **modules):
+    trainer.save_checkpoint(folder / "a.ckpt")
+    return cls.load_from_checkpoint(folder / "a.ckpt", "cpu", weights_only=True, **modules)
+
+
+def test_trains_alone_without_targets(tmp_path, device):
+    model, trainer = SinkhornImputation(), make_trainer(20, accelerator=device.type)
+    trainer.fit(model, loader(X[:300]), loader(X[300:]))
+    refilled, z, hidden = model.layer.refill_hidden(
+        X[300:], generator=torch.Generator().manual_seed(0)
+    )
+    error = (refilled - z)[hidden].square().mean().sqrt().item()
+    assert trainer.callback_metrics["val_rmse"].item() == pytest.approx(error, 0.05)
+    filled = torch.cat(trainer.predict(model, loader(X[300:])))
+    untrained = SinkhornLayer(4).fit(X[:300], n_steps=0)(X[300:])
+    assert (filled - TRUTH[300:]).norm() < (untrained - TRUTH[300:]).norm()
+    assert torch.equal(reload(trainer, tmp_path)(X), model.cpu()(X))
+
+
+def test_trains_jointly_with_a_downstream_module(tmp_path):
+    model = SinkhornImputation(nn.Linear(8, 1), nn.MSELoss(), append_mask=True, learning_rate=0.03)
+    trainer = make_trainer(20)
+    trainer.fit(model, loader(X[:300], Y[:300]))
+    loss = trainer.test(model, loader(X[300:], Y[300:]), verbose=False)[0]["test_loss"]
+    assert loss == pytest.approx((model(X[300:]) - Y[300:]).square().mean().item(), 1e-4)
+    assert loss < 0.15
+    assert torch.equal(reload(trainer, tmp_path, downstream=nn.Linear(8, 1))(X), model(X))
+
+
+def test_table_categories_are_filled_with_codes():
+    model, data = SinkhornImputation(), TableDataModule(mixed_frame()[0])
+    make_trainer(1).fit(model, data)
+    filled = torch.cat(make_trainer().predict(model, data))
+    assert set(filled[:, 1].tolist()) == set(range(6))
+
+
+def test_tree_mlp_fits_its_imputation_layer_first(tmp_path):
+    model, trainer = TreeMLP("regression", input_module=SinkhornLayer(4), **SMALL), make_trainer(8)
+    trainer.fit(model, loader(X, Y))
+    assert model.input_module.fitted
+    assert (model.predict(X) - Y).square().mean() < 0.15
+    reloaded = reload(trainer, tmp_path, TreeMLP, input_module=SinkhornLayer(4))
+    assert torch.equal(reloaded.predict(X), model.predict(X))
