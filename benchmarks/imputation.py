@@ -18,6 +18,7 @@ from torchhdr import SinkhornImputer
 
 METHODS = {
     "SinkhornImputer": SinkhornImputer,
+    "SinkhornImputer, no Sinkhorn term": lambda: SinkhornImputer(sinkhorn_weight=0),
     "MissForest": lambda: IterativeImputer(
         ExtraTreesRegressor(100, n_jobs=-1, random_state=0), max_iter=5
     ),
@@ -31,7 +32,7 @@ def fill_new_rows(
 ) -> tuple[np.ndarray, float, float]:
     """Give the filled rows, and the seconds of fitting and of filling."""
     # The peers need standardized columns; ours sees the table's own units, and so its integers.
-    peer = method != "SinkhornImputer"
+    peer = not method.startswith("Sinkhorn")
     scaler = StandardScaler(with_mean=peer, with_std=peer).fit(train)
     train, test = scaler.transform(train), scaler.transform(test)
     start = time.perf_counter()

@@ -45,7 +45,8 @@ def test_regression_from_file_to_file(capsys):
 def test_classification_to_standard_output(capsys):
     assert run("fit trees.csv --target tall --drop height --output model --time-limit 3") == 0
     capsys.readouterr()
-    assert run("predict model trees.csv") == 0
+    FRAME.mask(FRAME.index.to_series() == 7, axis=0).assign(one=None).to_csv("new.csv", index=False)
+    assert run("predict model new.csv") == 0
     written = pd.read_csv(io.StringIO(capsys.readouterr().out))
     assert list(written.columns) == ["tall", "probability_no", "probability_yes"]
     assert len(written) == len(FRAME)

@@ -126,7 +126,7 @@ def _predict(options: argparse.Namespace) -> None:
     model = torchhdr.load(options.model)
     if not hasattr(model, "predict"):
         raise ValueError(f"{options.model} holds a {type(model).__name__}, which cannot predict.")
-    table = _read(options, schema=model.schema_).frame
+    table = _read(options, keep_empty=True, schema=model.schema_).frame
     names = [target.name for target in model.targets_]
     if hasattr(model, "predict_proba"):
         probabilities = model.predict_proba(table)

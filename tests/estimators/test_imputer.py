@@ -92,3 +92,18 @@ def test_saved_imputer_fills_the_same(imputer, tmp_path):
 def test_infinity_names_its_column(imputer):
     with pytest.raises(ValueError, match=r"\['weight'\] hold infinite"):
         imputer.transform(HOLES.assign(weight=np.inf))
+
+
+def test_durations_large_integers_and_empty_text_keep_their_types():
+    frame = pd.DataFrame(
+        {
+            "wait": pd.to_timedelta([90, None, 90], "min"),
+            "count": pd.array([2**53 + 1, 2**53 + 1, None], "Int64"),
+            "note": pd.array([None] * 3, "str"),
+        }
+    )
+    imputer = SinkhornImputer(n_steps=3).set_output(transform="pandas").fit(frame)
+    filled = imputer.transform(frame.assign(note="late"))
+    assert filled.wait.tolist() == [pd.Timedelta(minutes=90)] * 3
+    assert filled["count"].tolist() == [2**53 + 1, 2**53 + 1, 2**53]
+    assert filled.note.tolist() == ["late"] * 3

@@ -1,5 +1,6 @@
 import json
 import pickle
+import signal
 
 import numpy as np
 import pandas as pd
@@ -157,3 +158,14 @@ def test_mistakes_name_the_column(frame, y, message):
 def test_tiny_tables_train(n_rows):
     prediction = TreeMLPRegressor(**SMALL).fit(FRAME[:n_rows], Y[:n_rows]).predict(FRAME)
     assert np.abs(prediction - Y[:n_rows].mean()).max() < 5
+
+
+def test_interrupt_reaches_the_caller(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    handler = signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(training._Watcher, "on_train_batch_start", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        TreeMLPRegressor(**SMALL).fit(FRAME, Y)
+    assert signal.getsignal(signal.SIGINT) is handler

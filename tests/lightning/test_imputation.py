@@ -62,3 +62,11 @@ def test_tree_mlp_fits_its_imputation_layer_first(tmp_path):
     assert (model.predict(X) - Y).square().mean() < 0.15
     reloaded = reload(trainer, tmp_path, TreeMLP, input_module=SinkhornLayer(4))
     assert torch.equal(reloaded.predict(X), model.predict(X))
+
+
+def test_tree_mlp_tells_its_imputation_layer_of_a_tables_categories():
+    frame, y = mixed_frame()
+    model = TreeMLP(input_module=SinkhornLayer(3), **SMALL)
+    make_trainer(1).fit(model, TableDataModule(frame.assign(y=y), "y"))
+    assert set(model.input_module(model.encode(frame))[:, 1].tolist()) == set(range(6))
+    assert model.network.codes.categorical.tolist() == [1]

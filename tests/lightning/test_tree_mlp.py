@@ -235,3 +235,9 @@ def test_mistakes_are_named():
         TreeMLP("regression", recipe="dense", n_members=2)
     with pytest.raises(TypeError, match="pair of tensors"):
         make_trainer().fit(TreeMLP("regression"), DataLoader(TensorDataset(X, Y, Y), 50))
+
+
+def test_a_validation_loader_alone_decides_however_rarely_it_runs():
+    trainer = make_trainer(1, check_val_every_n_epoch=2, num_sanity_val_steps=0)
+    trainer.fit(TreeMLP("regression", **SMALL), loader(), loader())
+    assert "val_loss" not in trainer.callback_metrics

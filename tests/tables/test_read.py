@@ -38,6 +38,7 @@ VARIANTS = {
     "title": f"Sales\nExported on,2024-04-01,,\n\n{CLEAN}\n\n".encode(),
     "padded": CLEAN.replace(",,", ", ? ,").replace(",3,", ", 3 ,").encode(),
     "currency": CLEAN.replace("1234.5", '"$1,234.50"').replace("-0.25", "($0.25)").encode(),
+    "pasted": CLEAN.replace("s, 5e", "s,\u00a05e").replace("1234", "１２３４").encode(),
     "header again": CLEAN.replace("Nîmes", "city,price,rooms,sold\nNîmes").encode(),
 }
 
@@ -111,6 +112,8 @@ def test_sentinel(read):
         (b"a,b\n1,2\n3,4\n5,6,7\n", "Line 4 has 3 cells"),
         (b"a,b\n1,2\n3,4\n5\n", "Line 4 has 1 cells"),
         (b'a,b\n1,2\n3,"x\n5,6\n', "quote opens after line 2"),
+        (b"a,b\n,kg\n" + b"x,1\n" * 6, "Line 2 holds units"),
+        (b"a,b\n" + b"x,1\n" * 6 + b"Total,6\n", "Line 8 is a row of totals"),
         (b"a,a\n1,2\n", "Two columns are named 'a'"),
     ],
 )
@@ -141,3 +144,10 @@ def test_text_cannot_become_a_formula():
     frame = pd.DataFrame({"=a": ["=1+1", "@x", "-2", "+cmd|x", "ok"], "b": -1.5})
     lines = ["'=a,b", "'=1+1,-1.5", "'@x,-1.5", "-2,-1.5", "'+cmd|x,-1.5", "ok,-1.5"]
     assert to_csv_text(frame).splitlines() == lines
+
+
+def test_booleans_match_however_they_are_spelled(read):
+    schema = infer_schema(read("a,b\nTRUE,x\nFALSE,y\nNA,x\n"))
+    assert schema.columns[0].levels == ("False", "True")
+    for table in (read("a,b\ntrue,y\n", schema=schema), pd.DataFrame({"a": [1], "b": [" y"]})):
+        assert schema.encode(table).tolist() == [[1, 1]]

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from tests.transport.oracle import CASES, clouds, converged
 from torchhdr import sinkhorn_divergence
-from torchhdr.transport import cpu
+from torchhdr.transport import cpu, plain
 
 
 def with_gradients(divergence, x, y, **options):
@@ -15,11 +15,14 @@ def with_gradients(divergence, x, y, **options):
     return value.detach(), *torch.autograd.grad(value.sum(), (x, y))
 
 
+@pytest.mark.parametrize("solver", ["default", "plain"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("n", "m", "d", "epsilon"), CASES)
-def test_matches_plain_sinkhorn_run_to_convergence(n, m, d, epsilon, dtype, device):
-    if device.type == "cuda" and dtype == torch.float64:
-        pytest.skip("geomloss solves these")
+def test_matches_plain_sinkhorn_run_to_convergence(
+    n, m, d, epsilon, dtype, device, solver, monkeypatch
+):
+    if solver == "plain":
+        monkeypatch.setattr(cpu, "solve", plain.solve)
     x, y = clouds(n, m, d)
     actual = with_gradients(
         sinkhorn_divergence, x.to(device, dtype), y.to(device, dtype), epsilon=epsilon
@@ -73,6 +76,11 @@ def test_hard_clouds(options):
         assert not torch.is_grad_enabled()
 
 
+def test_stopping_far_from_the_solution_warns():
+    with pytest.warns(UserWarning, match="did not converge"):
+        sinkhorn_divergence(*clouds(50, 50, 4), epsilon=1e-3, max_iterations=1)
+
+
 def test_weights_count_as_repetition():
     x, y = clouds(5, 8, 2)
     counts = torch.tensor([3, 1, 0, 2, 1])
@@ -84,7 +92,7 @@ def test_weights_count_as_repetition():
 def test_large_clouds_go_to_geomloss_and_agree(monkeypatch):
     x, y = clouds(40, 25, 5)
     own = sinkhorn_divergence(x, y, epsilon=0.5)
-    monkeypatch.setattr(cpu, "MAX_ROWS", 30)
+    monkeypatch.setattr("torchhdr.transport.divergence._MAX_OWN_ROWS", 30)
     monkeypatch.delattr(cpu, "solve")
     assert_close(sinkhorn_divergence(x.mT.contiguous().mT, y, epsilon=0.5), own, atol=0, rtol=1e-3)
 

@@ -1,5 +1,6 @@
 import copy
 import io
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -21,6 +22,7 @@ from tests.data import (
     numeric_table,
 )
 from torchhdr import TreeNetwork
+from torchhdr.trees.readers import read_forest
 
 X, Y = numeric_table(missing=0.1)
 FRAME, FRAME_Y = mixed_frame()
@@ -154,3 +156,9 @@ def test_bad_sharpness_is_refused(model, sharpness):
     with pytest.raises(ValueError, match="sharpness must be"):
         network.soften(FRAME, sharpness=sharpness)
     assert not network.is_soft
+
+
+def test_any_object_that_gives_a_forest_converts(model):
+    wrapper = SimpleNamespace(to_forest=lambda: read_forest(model))
+    network = TreeNetwork.from_model(wrapper)
+    assert_equal_predictions(network.predict(FRAME), model.predict_proba(FRAME))

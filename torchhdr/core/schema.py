@@ -20,6 +20,7 @@ MAX_LEVELS = 10_000
 # Spellings of missing, in lower case. The second kind may be a real level of a category.
 MISSING_TEXT = ("", "?", "n/a", "nan", "null", "<na>", "\\n", "#n/a", "#div/0!", "#value!", "#ref!")
 MISSING_NUMBERS = ("na", "n.a.", "none", "nat", "missing", "-", "--", "–", "—", ".")
+_ALIASES = {"False": "0", "True": "1", "0": "False", "1": "True"}
 
 
 def is_frame(table: Any) -> bool:
@@ -91,10 +92,18 @@ class Column:
     name: str
     kind: Kind = "number"
     levels: tuple[str, ...] = ()
+    strict: bool = False  # if not, padding is ignored, and 0 and 1 match False and True
 
     @cached_property
     def _codes(self) -> dict[str, int]:
-        return {level: code for code, level in enumerate(self.levels)}
+        codes = {level: code for code, level in enumerate(self.levels)}
+        if self.strict:
+            return codes
+        return {_ALIASES.get(name, name.strip()): code for name, code in codes.items()} | codes
+
+    def _code(self, value: Any) -> float:
+        name = level_name(value)
+        return self._codes.get(name if self.strict or name in self._codes else name.strip(), np.nan)
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         """Give numbers, codes or days since 1970; NaN where missing or of an unseen level."""
@@ -102,7 +111,7 @@ class Column:
 
         if self.kind == "category":
             index, seen = pd.factorize(cells.array)
-            codes = [self._codes.get(level_name(value), np.nan) for value in seen]
+            codes = [self._code(value) for value in seen]
             return np.array([*codes, np.nan])[index]  # a missing cell has index -1
         if cells.dtype.kind == "c":
             raise ValueError(f"Complex data not supported, in column {self.name!r}.")
@@ -190,7 +199,9 @@ class Schema:
     @classmethod
     def from_dict(cls, state: Mapping[str, Any]) -> Self:
         """Undo :meth:`to_dict`."""
-        columns = (Column(c["name"], c["kind"], tuple(c["levels"])) for c in state["columns"])
+        columns = (
+            Column(c["name"], c["kind"], tuple(c["levels"]), c["strict"]) for c in state["columns"]
+        )
         return cls(tuple(columns), state["named"])
 
 

@@ -157,8 +157,16 @@ def _put(
     cells: pd.Series, holes: np.ndarray, values: np.ndarray, column: Column, labels: list[Any]
 ) -> Any:
     """Write encoded values into a column's holes, keeping its type where that can hold them."""
-    if not holes.any() and (column.kind != "number" or cells.dtype.kind in "iuf"):
+    kind = cells.dtype.kind
+    if not holes.any() and (column.kind != "number" or kind in "iufm"):
         return cells.array
+    if column.kind == "number" and (kind == "m" or (kind in "iu" and not (values % 1).any())):
+        durations = (
+            pd.to_timedelta((values * _SECONDS_PER_DAY).round(), "s") if kind == "m" else None
+        )
+        array = cells.array.copy()
+        array[holes] = (values if durations is None else durations)[holes]
+        return array
     if column.kind == "number":
         return values.astype(np.float32 if cells.dtype == np.float32 else np.float64)
     if column.kind == "date":

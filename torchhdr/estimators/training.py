@@ -1,6 +1,8 @@
 """Running Lightning on an estimator's behalf, quietly and without side effects."""
 
 import logging
+import signal
+import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -92,7 +94,7 @@ def train(
         console=console,
         refresh_per_second=4,
     )
-    watcher = _Watcher(bar)
+    watcher, on_interrupt = _Watcher(bar), signal.getsignal(signal.SIGINT)
     gpus = [device.index or 0] if device.type == "cuda" else []
     with (
         _quiet(),
@@ -115,5 +117,13 @@ def train(
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        trainer.fit(module, loader)
+        try:
+            trainer.fit(module, loader)
+        except SystemExit as error:  # Lightning's answer to Ctrl-C
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise KeyboardInterrupt from None
+            raise
+        finally:
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGINT, on_interrupt)  # which it leaves ignored
     return watcher.history

@@ -114,11 +114,9 @@ class DonorAttention(FittedModule):
         return torch.cat(parts, 2), (weight * guess.square() + reward).sum(2)
 
     def forward(self, cells: Cells, bank: Bank, barred: Tensor | None = None) -> Tensor:
-        """Give each cell's value; ``barred`` lists pairs of a row and a donor that it must skip."""
+        """Give each cell's value; ``barred``, ``(n_rows, n_donors)``, marks donors to skip."""
         queries, perfect = self._queries(cells, bank)
-        if barred is not None:
-            cell, pair = (cells.row[:, None] == barred[:, 0]).nonzero().T
-            barred = torch.stack([cell, barred[pair, 1]], 1)
+        barred = None if barred is None else barred.index_select(0, cells.row)
         heads = [
             _attend(*head, bank.values, barred) for head in zip(queries, bank.keys, strict=True)
         ]
@@ -156,13 +154,9 @@ def _attend(
     n_cells = max(1, _LOGITS_PER_CHUNK * (1 if keys.is_cpu else 64) // len(keys))
     if torch.compiler.is_compiling():
         return _attend_at_once(queries, keys, values, None)
-    parts = []
-    for index, chunk in enumerate(queries.split(n_cells)):
-        here = None
-        if barred is not None:
-            here = barred[(barred[:, 0] // n_cells == index) & (barred[:, 1] < len(keys))]
-            here = here[:, 0] % n_cells * len(keys) + here[:, 1]
-        parts.append(_attend_at_once(chunk, keys, values, here))
+    chunks = queries.split(n_cells)
+    skipped = [None] * len(chunks) if barred is None else barred[:, : len(keys)].split(n_cells)
+    parts = [_attend_at_once(q, keys, values, s) for q, s in zip(chunks, skipped, strict=True)]
     averages, largest = zip(*parts, strict=True)
     return torch.cat(averages), torch.cat(largest)
 
@@ -173,7 +167,7 @@ def _attend_at_once(
     logits = queries @ keys.T
     if barred is not None:
         # Outside autograd: these logits get no weight, and so no gradient anyway.
-        logits.detach().view(-1)[barred] = -2 * _EXCLUDED
+        logits.detach().masked_fill_(barred, -2 * _EXCLUDED)
     # The same number either way, but amax is slow to differentiate and argmax slow to run.
     slim = logits.requires_grad and not torch.compiler.is_compiling()
     largest = (queries * keys[logits.argmax(1)]).sum(1) if slim else logits.amax(1)

@@ -10,8 +10,10 @@ from torch import Tensor
 from torchhdr.core.checks import check_finite, check_training_rows, check_width
 from torchhdr.core.fitted import StatefulModule
 from torchhdr.impute.codec import ColumnCodec
+from torchhdr.transport.divergence import sinkhorn_divergence
 
 _CELLS_PER_CHUNK = 2**21
+_EPSILON_PER_COLUMN = 0.03
 _HIDDEN_SHARE = 0.15
 _MAX_FITTED_ROWS = 20_000
 _MAX_FITTED_CELLS = 600_000
@@ -27,6 +29,12 @@ def sample_for_fitting(x: Tensor, at_least: int, generator: torch.Generator) -> 
     """Draw, in random order, as many rows as moments need."""
     limit = max(at_least, min(_MAX_FITTED_ROWS, _MAX_FITTED_CELLS // x.shape[1]))
     return x[torch.randperm(len(x), generator=generator)[:limit].to(x.device)]
+
+
+def batch_divergence(x: Tensor, y: Tensor, epsilon: float | None = None) -> Tensor:
+    """Compare standardized batches, no more precisely than their own noise deserves."""
+    epsilon = epsilon or _EPSILON_PER_COLUMN * x.shape[-1]
+    return sinkhorn_divergence(x, y, epsilon=epsilon, tolerance=0.02)
 
 
 class ImputationLayer(StatefulModule):

@@ -1,6 +1,7 @@
 """Direct Sinkhorn imputation: every missing cell is a parameter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from torchhdr.core.checks import check_choice, check_positive, check_training_rows
 from torchhdr.core.gaussian import fit_gaussian
-from torchhdr.impute.base import as_floats, sample_for_fitting
+from torchhdr.impute.base import as_floats, batch_divergence, sample_for_fitting
 from torchhdr.impute.codec import ColumnCodec
 from torchhdr.transport.divergence import sinkhorn_divergence
 
@@ -83,10 +84,10 @@ def sinkhorn_impute(
         return codec.decode(z, x)
 
 
-def _gradient(pairs: Tensor, **options: Any) -> Tensor:
+def _gradient(pairs: Tensor, divergence: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Differentiate the divergences within ``(n_pairs, 2, size, d)``."""
     with torch.enable_grad():
-        total = sinkhorn_divergence(*pairs.requires_grad_().unbind(1), **options).sum()
+        total = divergence(*pairs.requires_grad_().unbind(1)).sum()
         return torch.autograd.grad(total, pairs)[0]
 
 
@@ -115,7 +116,7 @@ def _whitened(
         for rows in order[: n_rows - n_rows % (2 * size)].split(rows_per_chunk):
             points = z[rows]
             pairs = (points @ whiten).view(-1, 2, size, d)
-            gradient = _gradient(pairs, epsilon=epsilon or 0.03 * d, tolerance=0.02)
+            gradient = _gradient(pairs, partial(batch_divergence, epsilon=epsilon))
             gradient = (gradient.view(-1, d) @ whiten.T) * missing[rows]
             square[rows] = mean_square = square[rows].lerp_(gradient.square(), 1 - _RMS_DECAY)
             z[rows] = points.addcdiv_(gradient, mean_square.sqrt_() + 1e-8, value=-rate)
@@ -137,10 +138,11 @@ def _as_in_paper(
     # The authors pass 0.05 times the median as geomloss's blur, which it squares.
     epsilon = epsilon or (0.05 * float(costs[costs > 0].median().nan_to_num(1.0))) ** 2
     z = z + 0.1 * missing * torch.randn(z.shape, generator=generator).to(z)
+    divergence = partial(sinkhorn_divergence, epsilon=epsilon, scaling=0.9)
     optimizer = torch.optim.RMSprop([z], rate, alpha=_RMS_DECAY)
     for _ in range(n_steps):
         rows = torch.cat([torch.randperm(len(z), generator=generator)[:size] for _ in range(2)])
-        gradient = _gradient(z[rows].view(1, 2, size, -1), epsilon=epsilon, scaling=0.9)
+        gradient = _gradient(z[rows].view(1, 2, size, -1), divergence)
         z.grad = (
             torch.zeros_like(z).index_add_(0, rows.to(z.device), gradient.flatten(0, 2)) * missing
         )

@@ -13,8 +13,7 @@ from torchhdr.core.fitted import adopt_weights
 from torchhdr.core.folds import ids_from_values
 from torchhdr.core.gaussian import Gaussian, condition, fit_gaussian, invert, multiply, split_rows
 from torchhdr.impute.attention import Bank, Cells, DonorAttention
-from torchhdr.impute.base import ImputationLayer, sample_for_fitting
-from torchhdr.transport.divergence import sinkhorn_divergence
+from torchhdr.impute.base import ImputationLayer, batch_divergence, sample_for_fitting
 
 LEARNING_RATE = 0.08
 _N_STEPS, _N_REFRESHES = 200, 3
@@ -26,7 +25,6 @@ _FEW_ROWS_PER_COLUMN = 50
 _N_FOLDS = 5
 _LOG_RIDGE = -4.0
 _ROWS_PER_CHUNK = 1024
-_EPSILON_PER_COLUMN = 0.03
 _SAME_ROW = 1e-3  # the mean squared distance within which a drifted row is taken for itself
 
 
@@ -177,16 +175,14 @@ class SinkhornLayer(ImputationLayer):
         # A row must not be its own donor, nor have shaped the Gaussian that fills it.
         others = self._gaussians(self.moments[:-1])
         guess, cells = self._guess(z.masked_fill(hidden, torch.nan), hidden, others, ids % _N_FOLDS)
-        values = self.attention(cells, bank, self._own_copies(z, ids, bank).nonzero())
+        values = self.attention(cells, bank, self._own_copies(z, ids, bank))
         n_hidden = max(1, len(values))
         loss = functional.huber_loss(values, z[hidden], "sum", _HUBER_BEND) / n_hidden
         if not self.sinkhorn_weight or not len(values):
             return loss
         batch = guess.detach().index_put((cells.row, cells.column), values)[:_TRANSPORTED_ROWS]
         drawn = torch.randperm(len(bank.rows), generator=generator)[:_TRANSPORTED_ROWS]
-        epsilon = _EPSILON_PER_COLUMN * z.shape[1]
-        donors = bank.rows[drawn.to(z.device)]
-        divergence = sinkhorn_divergence(batch, donors, epsilon=epsilon, tolerance=0.02)
+        divergence = batch_divergence(batch, bank.rows[drawn.to(z.device)])
         return loss + self.sinkhorn_weight * divergence * len(z) / n_hidden
 
     def _own_copies(self, z: Tensor, ids: Tensor, bank: Bank) -> Tensor:

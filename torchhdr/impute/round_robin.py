@@ -9,12 +9,10 @@ from torch import Tensor
 
 from torchhdr.core.checks import check_choice, check_positive
 from torchhdr.core.fitted import adopt_weights, empty_parameter
-from torchhdr.impute.base import ImputationLayer, sample_for_fitting
+from torchhdr.impute.base import ImputationLayer, batch_divergence, sample_for_fitting
 from torchhdr.impute.direct import default_batch_size
-from torchhdr.transport.divergence import sinkhorn_divergence
 
 _N_STEPS, _N_PAIRS, _LEARNING_RATE, _WEIGHT_DECAY = 15, 10, 0.01, 1e-5
-_EPSILON_PER_COLUMN = 0.03
 _LARGEST_SCORE = 10.0  # cycles feed on their own output, and must not run away
 
 
@@ -70,7 +68,7 @@ class RoundRobinLayer(ImputationLayer):
         z = self._fill(self._encode(self._rows(x).detach()))
         z = z[torch.randperm(len(z), generator=generator).to(z.device)]
         first, second = z[: (len(z) + 1) // 2], z[len(z) // 2 :]
-        return sinkhorn_divergence(first, second, epsilon=_EPSILON_PER_COLUMN * z.shape[1])
+        return batch_divergence(first, second)
 
     def _fit(self, x: Tensor, n_steps: int | None, generator: torch.Generator) -> None:
         z = self._encode(sample_for_fitting(x, 1, generator))
@@ -93,8 +91,7 @@ class RoundRobinLayer(ImputationLayer):
                     holes = missing[rows] | (len(observed) == len(z))
                     with torch.enable_grad():
                         batch = self._refill(z[rows], holes, column, models[column])
-                        options = {"epsilon": _EPSILON_PER_COLUMN * d, "tolerance": 0.02}
-                        sinkhorn_divergence(batch, z[donors], **options).mean().backward()
+                        batch_divergence(batch, z[donors]).mean().backward()
                     optimizers[column].step()
                     optimizers[column].zero_grad()
                 with torch.no_grad():

@@ -1,5 +1,6 @@
 """Replaying a training step as CUDA graphs: a small network's time goes on kernel launches."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,7 @@ class GraphedLoss:
             # The graph reads later batches from these tensors, so they must be its own.
             inputs = tuple(tensor.clone() for tensor in batch)
             step = _Step(self._loss, self._owner)
+            gc.collect()  # an earlier graph must not be destroyed during the capture
             self._replay = torch.cuda.make_graphed_callables(step, inputs, allow_unused_input=True)
             self._layout = layout
         return self._replay(*batch) if layout == self._layout else self._loss(*batch)
@@ -46,11 +48,17 @@ def can_replay(trainer: Trainer) -> bool:
     """Tell whether a step may be captured under these settings.
 
     A replay overwrites the last gradients, so they cannot accumulate, and it bypasses
-    autocast's cache and the hooks of distributed training.
+    autocast's cache and the hooks of distributed training. Capture itself is broken by
+    anomaly detection or a loader's pinning thread, and torch keeps one stream for it.
     """
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    device, stream = trainer.strategy.root_device, torch.cuda.graph.default_capture_stream
+    loader = trainer.train_dataloader
     return (
-        trainer.strategy.root_device.type == "cuda"
+        device.type == "cuda"
+        and (stream is None or stream.device == device)
+        and not (getattr(loader, "pin_memory", False) and getattr(loader, "num_workers", 0))
+        and not torch.is_anomaly_enabled()
         and trainer.world_size == 1
         and trainer.model is trainer.lightning_module
         and trainer.precision == "32-true"

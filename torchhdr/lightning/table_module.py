@@ -46,6 +46,11 @@ class TableModule(LightningModule):
         loader = self.trainer.fit_loop._data_source.dataloader()
         return sample_rows(loader, _MAX_SAMPLED_ROWS, seed)
 
+    def has_validation_rows(self) -> bool:
+        """Tell whether fitting will validate, even before Lightning has opened that loader."""
+        source = self.trainer.fit_loop.epoch_loop.val_loop._data_source
+        return self.trainer.enable_validation and source.dataloader() != []
+
     def build_once(self, build: Callable[[], None]) -> None:
         """Build in the first process, and copy the state to the others."""
         if self.table is not None:

@@ -52,6 +52,7 @@ class TreeMLP(AveragedModule, TableModule):
         input_module: Applied to ``x`` first, and trained too; trees are grown on its output.
             An imputation layer is fitted first, and its own loss is kept. Pass the module
             again to ``load_from_checkpoint``.
+        cuda_graphs: Whether steps on one GPU may be replayed as CUDA graphs.
 
     Attributes:
         network: The :class:`ForestMLP` or dense network, usable without Lightning.
@@ -74,6 +75,7 @@ class TreeMLP(AveragedModule, TableModule):
         patience: int | None = 5,
         seed: int = 0,
         input_module: nn.Module | None = None,
+        cuda_graphs: bool = True,
     ) -> None:
         check_choice("recipe", recipe, RECIPES)
         check_positive(learning_rate=learning_rate, patience=patience)
@@ -123,9 +125,7 @@ class TreeMLP(AveragedModule, TableModule):
         self._sample = None if self.hparams["forest"] == _FITTED else sample
 
     def _build(self, sample: Rows) -> None:
-        if isinstance(self.input_module, ImputationLayer) and not self.input_module.fitted:
-            self.input_module.fit(sample.x, seed=self.hparams["seed"])
-        options = dict(self.hparams)
+        options, layer = dict(self.hparams), self.input_module
         if self.schema is not None and self.target is not None:
             if self.task and (self.task == "regression") != (self.target.task == "regression"):
                 raise ValueError(
@@ -133,10 +133,13 @@ class TreeMLP(AveragedModule, TableModule):
                 )
             options |= {"task": self.task or self.target.task}
             options["n_classes"] = len(self.target.classes) or None
-            if isinstance(self.input_module, nn.Identity):
+            if isinstance(layer, nn.Identity | ImputationLayer):
                 options["categorical"] = sorted({*options["categorical"], *self.schema.categorical})
         if options["task"] is None:
             raise ValueError(f"Give TreeMLP a task, one of {list(TASKS)}.")
+        if isinstance(layer, ImputationLayer):
+            _prepare_imputer(layer, sample.x, options["categorical"], options["seed"])
+        layer.to(self.device)
         recipe = RECIPES[options["recipe"]]
         network = recipe.build(
             self._inputs(sample.x.to(self.device)).cpu(),
@@ -167,9 +170,10 @@ class TreeMLP(AveragedModule, TableModule):
         super().on_train_start()
         self._loss = self._network_loss
         # An input module of unknown code may not be safe to capture.
-        if can_replay(self.trainer) and isinstance(self.input_module, nn.Identity):
+        plain = isinstance(self.input_module, nn.Identity)
+        if self.hparams["cuda_graphs"] and plain and can_replay(self.trainer):
             self._loss = GraphedLoss(self._network_loss, self.network)
-        if self.trainer.enable_validation and any(self.trainer.num_val_batches):
+        if self.has_validation_rows():
             self._sample = None
         elif self._sample is None and self.patience is not None:
             warnings.warn(
@@ -237,3 +241,13 @@ class TreeMLP(AveragedModule, TableModule):
     def teardown(self, stage: str) -> None:
         """Let go of the training rows and the graphs."""
         self._sample, self._loss = None, self._network_loss
+
+
+def _prepare_imputer(layer: ImputationLayer, x: Tensor, categorical: list[int], seed: int) -> None:
+    """Fit the layer if need be; it must not fill a category with a value between two codes."""
+    unknown = sorted(set(categorical) - set(layer.codec.categorical))
+    if not layer.fitted:
+        layer.codec.categorical += [column for column in unknown if column < layer.n_features]
+        layer.fit(x, seed=seed)
+    elif unknown:
+        raise ValueError(f"Columns {unknown} are categorical, but the fitted layer took numbers.")

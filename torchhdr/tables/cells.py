@@ -12,9 +12,10 @@ from pandas.tseries.api import guess_datetime_format
 from torchhdr.core.schema import MISSING_NUMBERS, MISSING_TEXT
 
 _CURRENCY = r"^([+-]?)[$€£¥]\s?|\s?[$€£¥]$"
-_SPACES = " '’\u00a0\u202f"
+_SPACES = " '’"
 _DATE_LIKE = re.compile(r"\d{1,4}[-/. ]\w{1,9}[-/., ]+\d{2,4}.*|[A-Za-z]{3,9}\.? \d{1,2},? \d{4}.*")
 _TRUTH = {"true": "True", "false": "False"}
+_ANSWERS = (*_TRUTH, "yes", "no")
 
 
 def _number_pattern(decimal: str) -> str:
@@ -47,13 +48,14 @@ class Cells:
         # Writes new values in the way that the column was last read.
         self.write: Callable[[pd.Series], pd.Series] = lambda values: values.astype(str)
         self._index, distinct = pd.factorize(self.texts)
-        self._texts = pd.Series(distinct, dtype="str").str.strip()
+        self._texts = pd.Series(distinct, dtype="str").str.replace("\u00a0", " ").str.strip()
         self._not_text = self._texts.str.lower().isin(MISSING_TEXT) | self._texts.isin(missing)
         self._values = self._texts[
             ~(self._not_text | self._texts.str.lower().isin(MISSING_NUMBERS))
         ]
         self._digits = (
-            self._values.str.replace("−", "-")
+            self._values.str.normalize("NFKC")
+            .str.replace("−", "-")
             .str.replace(r"^\((.+)\)$", r"-\1", regex=True)
             .str.replace(_CURRENCY, r"\1", regex=True)
         )
@@ -121,11 +123,15 @@ class Cells:
 
     def as_text(self, *, keep_na: bool = False) -> pd.Series:
         """Keep the column as text. NA is missing, except among other codes in capitals."""
-        among_codes = self._values.str.fullmatch("[A-Z]{2,5}").all()
+        words = self._values.str.lower()
+        among_codes = (
+            self._values.str.fullmatch("[A-Z]{2,5}").all() and not words.isin(_ANSWERS).all()
+        )
         missing = self._not_text | ((self._texts == "NA") & (not (keep_na or among_codes)))
-        texts = self._texts[~missing]
-        if texts.str.lower().isin(_TRUTH).all():
-            texts = texts.str.lower().replace(_TRUTH)
+        typed = texts = self._texts[~missing]
+        if typed.str.lower().isin(_TRUTH).all():
+            texts = typed.str.lower().replace(_TRUTH)
+            self.write = partial(pd.Series.replace, to_replace=dict(zip(texts, typed, strict=True)))
         return self._spread(texts)
 
     def _spread(self, by_text: pd.Series) -> pd.Series:

@@ -16,8 +16,13 @@ from pathlib import Path
 import charset_normalizer
 import pandas as pd
 
+from torchhdr.core.schema import MISSING_NUMBERS, MISSING_TEXT
+
 _SEPARATORS = ",;\t|"
 _N_SAMPLED_ROWS = 200
+_FEW_ROWS = 5
+_TOTALS = ("total", "totals", "grand total", "sum")
+_DIGIT = re.compile(r"\d")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 
 Rows = dict[int, list[str]]  # by line number
@@ -60,8 +65,7 @@ def read_text_rows(path: Path, separator: str | None) -> tuple[Rows, str]:
     rows: Rows = {}
     try:
         for row in reader:
-            if len(row) > 1 or "".join(row).strip():
-                rows[reader.line_num] = row
+            rows[reader.line_num] = row or [""]
     except csv.Error as error:
         raise ValueError(f"Line {reader.line_num} of {path} cannot be read: {error}.") from error
     # An unclosed quote swallows the rest of the file, and with it the mark put at its end.
@@ -94,7 +98,7 @@ def read_excel_rows(path: Path) -> Rows:
 def split_header(rows: Rows, header: bool | None, *, keep_empty: bool) -> pd.DataFrame:
     """Drop title rows and empty unnamed columns, and give the cells under their names.
 
-    ``keep_empty`` keeps rows of empty cells, except at the end.
+    ``keep_empty`` keeps rows whose cells are all there but empty, except at the end.
     """
     all_rows, rows = rows, {line: row for line, row in rows.items() if "".join(row).strip()}
     if not rows:
@@ -117,7 +121,12 @@ def split_header(rows: Rows, header: bool | None, *, keep_empty: bool) -> pd.Dat
             )
     if keep_empty:
         last = max(rows)
-        body = {line: row for line, row in all_rows.items() if header_line < line <= last}
+        body = {
+            line: row
+            for line, row in all_rows.items()
+            if header_line < line <= last and len(row) >= n_named
+        }
+    _check_not_notes(list(body.items()))
     # Joining two exports leaves the header again among the rows.
     kept = [row for row in body.values() if row[0].strip() != names[0] or row != rows[header_line]]
     cells = pd.DataFrame(kept, dtype=object).reindex(columns=range(len(names)))
@@ -134,6 +143,28 @@ def _find_header(rows: list[list[str]]) -> int:
     enough = (i for i, cells in enumerate(filled) if len(used - cells - {0}) <= len(used) // 4)
     first = next(enough, 0)
     return next((i for i in range(first, len(rows)) if len(rows[i]) <= width + 1), first)
+
+
+def _check_not_notes(body: list[tuple[int, list[str]]]) -> None:
+    """Raise on a first row of units or a last row of totals, which would pass for data."""
+    if len(body) <= _FEW_ROWS:
+        return
+    (first_line, first), (last_line, last) = body[0], body[-1]
+    columns = list(zip(*(row for _, row in body[1:-1][:_N_SAMPLED_ROWS]), strict=False))
+    above_numbers = [
+        cell.strip()
+        for cell, below in zip(first, columns, strict=False)
+        if any(below) and all(_DIGIT.search(value) for value in below if not _is_hole(value))
+    ]
+    if not any(map(_DIGIT.search, first)) and not all(map(_is_hole, above_numbers)):
+        raise ValueError(f"Line {first_line} holds units or notes above numbers. Delete it.")
+    label = next((cell.strip() for cell in last if cell.strip()), "")
+    if label.lower().rstrip(":") in _TOTALS and not any(label in column for column in columns):
+        raise ValueError(f"Line {last_line} is a row of totals ({label!r}). Delete it.")
+
+
+def _is_hole(cell: str) -> bool:
+    return cell.strip().lower() in MISSING_TEXT + MISSING_NUMBERS
 
 
 def _check_not_data(names: list[str], line: int) -> None:

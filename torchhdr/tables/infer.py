@@ -31,7 +31,7 @@ def infer_schema(
 
     Text, booleans and pandas categories are categories, as are the columns in
     ``categorical``, by name or position. Identifiers are ignored, and so are empty columns
-    unless ``keep_empty`` makes them numbers.
+    unless ``keep_empty`` makes numbers of those not typed as text.
     """
     frame, categorical = as_frame(table), () if categorical is None else categorical
     n_rows, n_columns = frame.shape
@@ -49,7 +49,12 @@ def infer_schema(
     if unknown:
         raise ValueError(f"categorical lists {unknown}, which the table lacks.")
     columns = tuple(
-        Column(name, "number" if keep_empty else "ignored")
+        Column(
+            name,
+            "number"
+            if keep_empty and frame.dtypes.iloc[i] not in ("category", "str", "string")
+            else "ignored",
+        )
         if (cells := frame.iloc[:, i].dropna()).empty
         else _infer_column(name, cells, name in categorical or i in categorical)
         for i, name in enumerate(names)

@@ -72,10 +72,11 @@ def read_source(path: StrPath, options: ReadOptions, *, keep_empty: bool = False
     """Read as :func:`read_table` does, and keep the cells as they were typed."""
     path, (separator, decimal, header, missing, day_first, text, schema) = Path(path), options
     if decimal is not None:
-        check_choice("decimal", decimal, ".,")
+        check_choice("decimal", decimal, (".", ","))
     markers = [str(m) for m in ([missing] if isinstance(missing, str | int | float) else missing)]
     if path.suffix.lower() in _PARQUET:
         frame = pd.read_parquet(path)
+        frame = frame.reset_index(drop=not any(frame.index.names))
         numbers = pd.to_numeric(pd.Series(markers, dtype=object), errors="coerce").dropna()
         return Source(frame.mask(frame.isin([*markers, *numbers])) if markers else frame, [], ",")
     if path.suffix.lower() in _EXCEL:

@@ -20,7 +20,6 @@ from torchhdr.transport.schedule import (
     SinkhornResult,
 )
 
-MAX_ROWS = 4096
 _COSTS_PER_CHUNK = 2**19
 
 # exp(x) is the 128th power of a Taylor series at x / 128: unlike a call to libm, it vectorizes.

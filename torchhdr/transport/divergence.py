@@ -2,6 +2,9 @@
 
 import functools
 import importlib.util
+import os
+import shutil
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +13,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from torchhdr.core.checks import check_positive
-from torchhdr.transport import cpu, general
+from torchhdr.transport import cpu, general, plain
 from torchhdr.transport.schedule import SinkhornResult
 
+_MAX_OWN_ROWS = 4096
+_WORRYING_ERROR = 0.01
 _MAX_FUSED_ROWS = 128  # a larger cost matrix does not fit in one program's registers
 
 Solver = Callable[[Tensor, Tensor, float, float, int], SinkhornResult]
@@ -34,8 +39,8 @@ def sinkhorn_divergence(
     ``OT`` is optimal transport with cost ``|x - y|^2 / 2``, plus ``epsilon`` times the plan's
     relative entropy. Gradients are in closed form, and first-order only. A NaN gives NaN.
 
-    Unweighted clouds take torchhdr's own solvers: up to 4,096 rows on a CPU, and up to 128 in
-    float32 on CUDA. The rest go to geomloss, which anneals through 400 temperatures.
+    Unweighted clouds of up to 4,096 rows take torchhdr's own solvers. The rest go to geomloss,
+    which anneals through 400 temperatures.
 
     Args:
         x: ``(*, n, d)``.
@@ -85,18 +90,21 @@ def sinkhorn_divergence(
 
 def _own_solver(x: Tensor, y: Tensor) -> Solver | None:
     n_rows = max(x.shape[1], y.shape[1])
-    if x.device.type == "cpu" and n_rows <= cpu.MAX_ROWS:
-        return cpu.solve
-    if x.is_cuda and x.dtype == torch.float32 and n_rows <= _MAX_FUSED_ROWS and _has_triton():
+    if n_rows > _MAX_OWN_ROWS:
+        return None
+    if x.is_cuda and x.dtype == torch.float32 and n_rows <= _MAX_FUSED_ROWS and _fuses(x.device):
         from torchhdr.transport import fused
 
         return fused.solve
-    return None
+    return cpu.solve if x.is_cpu else plain.solve
 
 
 @functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+def _fuses(device: torch.device) -> bool:
+    """Tell whether Triton runs here: it wants an Ampere GPU or later, and a C compiler."""
+    compilers = (os.environ.get("CC"), shutil.which("gcc"), shutil.which("clang"))
+    recent = torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+    return recent and any(compilers) and importlib.util.find_spec("triton") is not None
 
 
 def _normalize(weights: Tensor | None, cloud: Tensor, batch: torch.Size) -> Tensor:
@@ -116,6 +124,11 @@ class _Divergence(torch.autograd.Function):
         ctx: Any, x: Tensor, y: Tensor, solver: Solver, settings: tuple[Any, ...]
     ) -> Tensor:
         result = solver(x, y, *settings)
+        # On a GPU, this look would make every call wait.
+        if x.is_cpu and (result.marginal_error > max(2 * settings[1], _WORRYING_ERROR)).any():
+            warnings.warn(
+                "Sinkhorn did not converge: raise epsilon or max_iterations.", stacklevel=4
+            )
         ctx.save_for_backward(result.x_gradient, result.y_gradient)
         return result.divergence.clone()
 

@@ -1,7 +1,7 @@
-"""What the CPU and Triton solvers have in common.
+"""What the solvers have in common.
 
-Both iterate on scalings ``u`` and ``v`` of a kernel that is exponentiated once for each stage.
-A stage ends by absorbing them into the potentials, either to cool or because they grew large.
+The compiled ones iterate on scalings ``u`` and ``v`` of a kernel that is exponentiated once for
+each stage. A stage ends by absorbing them into the potentials, to cool or because they grew large.
 """
 
 from typing import NamedTuple

@@ -23,6 +23,7 @@ class SourceColumns:
             frame's first, second and later category columns.
         cut_levels: By column name, for a source that lost the end of the list: the start of
             all the level names run together, and how many there were.
+        coded: The columns whose codes the source takes from each frame, having kept no levels.
     """
 
     n_features: int
@@ -30,6 +31,7 @@ class SourceColumns:
     levels: dict[str, list[str]] = field(default_factory=dict)
     unplaced_levels: list[list[str]] = field(default_factory=list)
     cut_levels: dict[str, tuple[str, int]] = field(default_factory=dict)
+    coded: list[str] = field(default_factory=list)
 
     def schema_for(self, table: Any) -> Schema:
         """Work out how to encode this frame as the source would."""
@@ -44,6 +46,9 @@ class SourceColumns:
         )
 
         levels = self.levels | {name: self._recover(name, cells[name]) for name in self.cut_levels}
+        for name in self.coded:
+            if cells[name].dtype == "category":
+                levels[name] = [level_name(level) for level in cells[name].cat.categories]
         if self.unplaced_levels:
             categorical = [name for name in names if cells[name].dtype.kind == "O"]
             if len(categorical) != len(self.unplaced_levels):
@@ -53,7 +58,9 @@ class SourceColumns:
                 )
             levels |= dict(zip(categorical, self.unplaced_levels, strict=True))
         columns = (
-            Column(label, "category", tuple(levels[name])) if name in levels else Column(label)
+            Column(label, "category", tuple(levels[name]), strict=True)
+            if name in levels
+            else Column(label)
             for name, label in zip(names, found, strict=True)
         )
         return Schema(tuple(columns), named)

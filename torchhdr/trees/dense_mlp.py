@@ -104,6 +104,10 @@ class DenseMLP(Ensemble):
         inputs: Tensor = self.inputs(x, (x.to(self.mean.dtype) - self.mean) / self.scale)
         return inputs
 
+    @property
+    def _activations_per_row(self) -> int:
+        return max(len(weight) for weight in self.parameters())
+
     def _score(self, x: Tensor) -> Tensor:
         activation = torch.tanh if self.from_trees else torch.relu
         first, *hidden, last = self.layers

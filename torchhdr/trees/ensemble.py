@@ -73,6 +73,10 @@ class Ensemble(StatefulModule):
         """Give standardized scores for ``x`` of shape ``(1 or n_members, n_rows, n_features)``."""
         raise NotImplementedError
 
+    @property
+    def _activations_per_row(self) -> int:
+        raise NotImplementedError
+
     def parameter_groups(self, learning_rate: float | None = None) -> list[dict[str, Any]]:
         """Give the groups for ``torch.optim.AdamW``, with their rates and weight decays."""
         raise NotImplementedError
@@ -153,7 +157,6 @@ class Ensemble(StatefulModule):
         n_judges = min(self.n_members, 2)
         return held_out[::n_judges], scores[positions >= 0][order].unflatten(0, (-1, n_judges))
 
-    @staticmethod
-    def _chunks(rows: Tensor) -> tuple[Tensor, ...]:
+    def _chunks(self, rows: Tensor) -> tuple[Tensor, ...]:
         # A CPU is quickest when activations stay in its cache; a GPU, when it is kept full.
-        return rows.split(256 if rows.device.type == "cpu" else 8192)
+        return rows.split(256 if rows.is_cpu else max(256, 2**26 // self._activations_per_row))

@@ -179,6 +179,10 @@ class ForestMLP(Ensemble):
         self.output_weight = uniform(n_outputs, width, width)
         self.output_bias = uniform(n_outputs, 1, width)
 
+    @property
+    def _activations_per_row(self) -> int:
+        return self.trees.bias.numel()
+
     def _score(self, x: Tensor) -> Tensor:
         rate = self.dropout if self.training else 0.0
         x = self.codes.mark_missing(x.to(self.leaf_weight.dtype))

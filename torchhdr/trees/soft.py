@@ -129,7 +129,9 @@ class SoftTrees(FittedModule):
         )
         if self.slot_route is not None:
             start = self.set_start[..., None]
-            slot = torch.where(start >= 0, start + value.long(), 0)
+            # Numeric splits read idle slots; on a GPU, gradients would queue at a single one.
+            idle = torch.arange(n_rows, device=columns.device) % len(self.slot_route)
+            slot = torch.where(start >= 0, start + value.long(), idle)
             by_level = self.slot_route.gather(0, slot.flatten()).view_as(argument)
             argument = torch.where(start >= 0, by_level, argument)
         return torch.where(read(columns.isnan()), self.missing_route[..., None], argument)

@@ -168,3 +168,13 @@ def test_foreign_file_is_refused(tmp_path, content):
     (tmp_path / "model.json").write_bytes(content)
     with pytest.raises(ValueError, match="not an XGBoost model"):
         TreeNetwork.from_model(tmp_path / "model.json")
+
+
+def test_model_without_level_names_takes_a_frames_codes():
+    frame, y = mixed_frame()
+    frame = as_categories(frame)
+    codes = frame.apply(lambda c: c.cat.codes.replace(-1, np.nan) if c.dtype == "category" else c)
+    kinds = {"feature_names": list(frame), "feature_types": ["q", "c", "c"]}
+    booster = xgb.train({}, xgb.DMatrix(codes.to_numpy(), y, **kinds), 5)
+    expected = booster.predict(xgb.DMatrix(frame, enable_categorical=True))
+    assert_equal_predictions(TreeNetwork.from_model(booster).predict(frame), expected)

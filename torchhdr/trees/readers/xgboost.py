@@ -182,6 +182,12 @@ def _columns(learner: dict[str, Any], model: dict[str, Any]) -> SourceColumns:
         else:
             # XGBoost counts characters but stores that many bytes, and so loses the end.
             cut_levels[name] = (text, len(stored["offsets"]) - 1)
+    kinds = zip(names, learner["feature_types"], strict=False)
+    coded = [name for name, kind in kinds if kind == "c" and name not in levels | cut_levels]
     return SourceColumns(
-        n_features, None if names == positions else names, levels, cut_levels=cut_levels
+        n_features,
+        None if names == positions else names,
+        levels,
+        cut_levels=cut_levels,
+        coded=coded,
     )

@@ -1,0 +1,49 @@
+"""The examples, and the Python blocks of the README and the docs, run as written."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    p for p in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "```python" in p.read_text("utf-8")
+]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["example"])
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_page_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    assert blocks
+    exec(compile("\n".join(blocks), page.name, "exec"), {})
+
+
+def run(name):
+    return runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+def test_demo_scores_both_models(capsys):
+    run("demo.py")
+    accuracies = re.findall(r"accuracy ([\d.]+)", capsys.readouterr().out)
+    assert [float(accuracy) > 0.93 for accuracy in accuracies] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "metric"),
+    [("lightning_script.py", "test_accuracy"), ("imputation_in_a_network.py", "accuracy")],
+)
+def test_lightning_example_learns(name, metric):
+    assert run(name)["trainer"].callback_metrics[metric] > 0.88
+
+
+def test_shapes_are_drawn(tmp_path):
+    run("shapes.py")
+    assert (tmp_path / "shapes.png").read_bytes().startswith(b"\x89PNG")
