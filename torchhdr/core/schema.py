@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -175,17 +176,32 @@ class Schema:
         pairs = zip(self.columns, frame.items(), strict=True)
         return [cells for column, (_, cells) in pairs if column.kind != "ignored"]
 
+    @cached_property
+    def _numeric_names(self) -> list[str] | None:
+        if any(column.kind != "number" for column in self.columns):
+            return None
+        return [column.name for column in self.columns]
+
+    def _is_plain(self, frame: pd.DataFrame) -> bool:
+        """Tell whether the frame is the features already: NumPy's numbers, in their order."""
+        return [str(label) for label in frame.columns] == self._numeric_names and all(
+            isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in frame.dtypes
+        )
+
     def encode(self, table: Any) -> np.ndarray:
-        """Give the features as float64, of shape ``(n_rows, n_features)``."""
-        pairs = zip(self.features, self.select(table), strict=True)
+        """Give the features as float64 ``(n_rows, n_features)``; maybe the table's own memory."""
+        frame = as_frame(table)
+        if self._is_plain(frame):
+            return _as_doubles(frame)
+        pairs = zip(self.features, self.select(frame), strict=True)
         return np.stack([column.encode(cells) for column, cells in pairs], axis=1)
 
     def encode_finite(self, table: Any, dtype: type = np.float32) -> np.ndarray:
         """Give the features, and refuse values that float32 cannot hold."""
         x, largest = self.encode(table), np.finfo(np.float32).max
-        beyond = ((x > largest) | (x < -largest)).any(0)
-        infinite = [self.features[i].name for i in np.flatnonzero(beyond)]
-        if infinite:
+        # These two pass over NaN, and make no copy of the table.
+        if max(np.fmax.reduce(x, None, initial=0), -np.fmin.reduce(x, None, initial=0)) > largest:
+            infinite = [self.features[i].name for i in np.flatnonzero((abs(x) > largest).any(0))]
             raise ValueError(
                 f"Columns {infinite} hold infinite values, or values beyond 3e38. "
                 "Leave cells empty where values are unknown."
@@ -203,6 +219,16 @@ class Schema:
             Column(c["name"], c["kind"], tuple(c["levels"]), c["strict"]) for c in state["columns"]
         )
         return cls(tuple(columns), state["named"])
+
+
+def _as_doubles(frame: pd.DataFrame) -> np.ndarray:
+    x = frame.to_numpy(np.float64)
+    if min(x.strides) < 0:
+        return x.copy()
+    # pandas marks its views read-only, which torch warns of. Nothing of ours writes to them.
+    with suppress(ValueError):
+        x.flags.writeable = True
+    return x if x.flags.writeable else x.copy()
 
 
 def check_distinct(names: Iterable[str]) -> None:

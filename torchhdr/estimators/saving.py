@@ -51,6 +51,13 @@ class SavedEstimator(BaseEstimator):
         """Undo :meth:`_export`."""
         raise NotImplementedError
 
+    def _describe(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Join how the table is encoded to the model's own state."""
+        return {"schema": self.schema_.to_dict(), "state": state}
+
+    def _restore_encoding(self, description: Mapping[str, Any]) -> None:
+        self.schema_ = Schema.from_dict(description["schema"])
+
     def save(self, path: StrPath) -> None:
         """Write the fitted estimator, for :func:`torchhdr.load`."""
         check_is_fitted(self)
@@ -60,8 +67,7 @@ class SavedEstimator(BaseEstimator):
             # A subclass is saved as the torchhdr estimator that it extends.
             "class": (public := _public_class(type(self))).__name__,
             "parameters": {name: getattr(self, name) for name in public._get_param_names()},
-            "schema": self.schema_.to_dict(),
-            "state": state,
+            **self._describe(state),
         }
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         metadata = {_KEY: json.dumps(description, default=_plain)}
@@ -102,10 +108,10 @@ def load(path: StrPath) -> Any:
 
 def _rebuild(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> SavedEstimator:
     name = description["class"]
-    cls = getattr(torchhdr, name) if name in torchhdr.__all__ else None
+    cls = getattr(torchhdr, name, None)
     if not (isinstance(cls, type) and issubclass(cls, SavedEstimator)):
         raise TypeError(f"{name!r} is not an estimator of torchhdr.")
     estimator = cls(**description["parameters"])
-    estimator.schema_ = Schema.from_dict(description["schema"])
+    estimator._restore_encoding(description)
     estimator._restore(tensors, description["state"])
     return estimator

@@ -5,19 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import torch
-from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchhdr.core.checks import check_choice, check_positive
-from torchhdr.core.schema import as_frame
-from torchhdr.estimators.inputs import check_weights, draw_seed, resolve_device, target_columns
-from torchhdr.estimators.saving import SavedEstimator
-from torchhdr.tables.infer import infer_schema
-from torchhdr.tables.target import Target
+from torchhdr.estimators.inputs import draw_seed, resolve_device
+from torchhdr.estimators.supervised import Classifier, Regressor, SupervisedEstimator
 from torchhdr.trees.grow import FOREST_KINDS, ForestKind
 from torchhdr.trees.recipes import RECIPES, Recipe
 
@@ -27,7 +20,7 @@ _MODULE_OPTIONS = (
 )
 
 
-class _TreeMLPEstimator(SavedEstimator):
+class _TreeMLPEstimator(SupervisedEstimator):
     """What the regressor and the classifier share."""
 
     def __init__(
@@ -69,9 +62,6 @@ class _TreeMLPEstimator(SavedEstimator):
         self.max_epochs, self.patience, self.time_limit = max_epochs, patience, time_limit
         self.device, self.progress_bar, self.random_state = device, progress_bar, random_state
 
-    def _describe_targets(self, columns: list[pd.Series]) -> list[Target]:
-        raise NotImplementedError
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Grow the forests, and train until the held-out loss stops falling.
 
@@ -90,16 +80,8 @@ class _TreeMLPEstimator(SavedEstimator):
         check_positive(
             max_epochs=self.max_epochs, batch_size=self.batch_size, time_limit=self.time_limit
         )
-        device, frame = resolve_device(self.device), as_frame(X)
-        columns = target_columns(y, len(frame), several=isinstance(self, RegressorMixin))
-        weight = None
-        if sample_weight is not None:
-            weight = check_weights(sample_weight, len(frame))
-            frame, columns = frame[weight > 0], [cells[weight > 0] for cells in columns]
-            weight = weight[weight > 0] / weight[weight > 0].mean()
-        schema = infer_schema(frame, self.categorical)
-        targets = self._describe_targets(columns)
-        encoded = np.stack([t.encode(cells) for t, cells in zip(targets, columns, strict=True)], 1)
+        device, examples = resolve_device(self.device), self._read(X, y, sample_weight)
+        x, encoded, weight, schema, targets = examples
         task = targets[0].task
         # Centring in float64 keeps a target such as a timestamp precise in float32.
         offset = encoded.mean(0) if task == "regression" else np.zeros(1)
@@ -109,10 +91,10 @@ class _TreeMLPEstimator(SavedEstimator):
         n_classes = len(targets[0].classes) or None
         with torch.inference_mode(False):
             rows = Rows(
-                torch.from_numpy(schema.encode_finite(frame)),
+                torch.from_numpy(x).float(),
                 torch.from_numpy(encoded - offset).float(),
-                torch.arange(len(frame)),
-                None if weight is None else torch.from_numpy(weight).float(),
+                torch.arange(len(x)),
+                None if weight is None else torch.from_numpy(weight / weight.mean()).float(),
             )
             module = TreeMLP(
                 task, categorical=schema.categorical, n_classes=n_classes, seed=seed, **options
@@ -128,8 +110,8 @@ class _TreeMLPEstimator(SavedEstimator):
             )
             module.zero_grad()
             self.network_ = module.network.to(device).eval()
-        self.schema_, self.targets_, self.history_ = schema, targets, history
-        self._offset = offset
+        self.history_, self._offset = history, offset
+        self._remember(examples)
         return self
 
     @property
@@ -139,15 +121,13 @@ class _TreeMLPEstimator(SavedEstimator):
             return self.history_[-1] if self.history_ else {}
         return min(self.history_, key=lambda metrics: metrics["loss"])
 
-    def _predict(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        x = torch.from_numpy(self.schema_.encode_finite(X)).to(self.network_.target_mean.device)
-        return self.network_.predict(x).double().numpy(force=True)
+    def _predict(self, x: np.ndarray) -> np.ndarray:
+        rows = torch.from_numpy(x).to(self.network_.target_mean)
+        return self.network_.predict(rows).double().numpy(force=True) + self._offset
 
     def _export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return self.network_.state_dict(), {
             "network": next(k for k, r in RECIPES.items() if r.network is type(self.network_)),
-            "targets": [target.to_dict() for target in self.targets_],
             "offset": self._offset,
             "history": self.history_,
         }
@@ -156,16 +136,10 @@ class _TreeMLPEstimator(SavedEstimator):
         self.network_ = RECIPES[state["network"]].network().eval()
         self.network_.load_state_dict(tensors)
         self.history_ = state["history"]
-        self.targets_ = [Target.from_dict(target) for target in state["targets"]]
         self._offset = np.array(state["offset"])
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = isinstance(self, RegressorMixin)
-        return tags
 
-
-class TreeMLPRegressor(RegressorMixin, _TreeMLPEstimator):
+class TreeMLPRegressor(Regressor, _TreeMLPEstimator):
     """Regression by an MLP initialized from trees, for one target or several.
 
     Attributes:
@@ -175,38 +149,8 @@ class TreeMLPRegressor(RegressorMixin, _TreeMLPEstimator):
         history_: The held-out metrics after each epoch.
     """
 
-    def _describe_targets(self, columns: list[pd.Series]) -> list[Target]:
-        return [Target(str(cells.name)) for cells in columns]
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Give values of shape ``(n_rows,)``, or ``(n_rows, n_targets)`` for several targets."""
-        values = self._predict(X) + self._offset
-        return values[:, 0] if values.shape[1] == 1 else values
+    _several_targets = True
 
 
-class TreeMLPClassifier(ClassifierMixin, _TreeMLPEstimator):
+class TreeMLPClassifier(Classifier, _TreeMLPEstimator):
     """Classification by an MLP initialized from trees; attributes as in the regressor."""
-
-    def _describe_targets(self, columns: list[pd.Series]) -> list[Target]:
-        cells = columns[0]
-        if cells.dtype.kind == "f" and cells.nunique() > 2 and (cells.dropna() % 1 > 0).any():
-            raise ValueError(
-                f"Unknown label type: the target {cells.name!r} is continuous. Use regression."
-            )
-        return [Target.of_classes(str(cells.name), cells)]
-
-    @property
-    def classes_(self) -> np.ndarray:
-        """The classes, in the order of ``predict_proba``'s columns."""
-        classes = self.targets_[0].classes
-        return np.array(classes, object if any(isinstance(c, str) for c in classes) else None)
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Give probabilities of shape ``(n_rows, n_classes)``."""
-        probabilities = self._predict(X)
-        return np.asarray(probabilities / probabilities.sum(1, keepdims=True))
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Give each row's likeliest class."""
-        likeliest = self.predict_proba(X).argmax(1)
-        return np.asarray(self.classes_[likeliest])

@@ -1,8 +1,5 @@
 """LightningModules, and a DataModule for tables."""
 
-from torchhdr.lightning.batches import Rows
-from torchhdr.lightning.data import TableDataModule
-from torchhdr.lightning.imputation import SinkhornImputation
-from torchhdr.lightning.tree_mlp import TreeMLP
+import lazy_loader
 
-__all__ = ["Rows", "SinkhornImputation", "TableDataModule", "TreeMLP"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

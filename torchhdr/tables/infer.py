@@ -55,7 +55,7 @@ def infer_schema(
             if keep_empty and frame.dtypes.iloc[i] not in ("category", "str", "string")
             else "ignored",
         )
-        if (cells := frame.iloc[:, i].dropna()).empty
+        if _is_empty(cells := frame.iloc[:, i])
         else _infer_column(name, cells, name in categorical or i in categorical)
         for i, name in enumerate(names)
     )
@@ -65,13 +65,21 @@ def infer_schema(
     return schema
 
 
+def _is_empty(cells: pd.Series) -> bool:
+    # The first cells nearly always settle it.
+    return bool(pd.isna(cells.array[:100]).all() and cells.isna().all())
+
+
 def _infer_column(name: str, cells: pd.Series, categorical: bool) -> Column:
     categorical = categorical or cells.dtype.kind == "b" or cells.dtype == "category"
+    if not categorical and cells.dtype.kind in "iufmc":
+        return Column(name)
+    cells = cells.dropna()
     if not categorical:
         content = pd.api.types.infer_dtype(cells)
         if content in ("datetime64", "datetime", "date"):
             return Column(name, "date")
-        if cells.dtype.kind in "iufmc" or (content != "boolean" and _holds_numbers(name, cells)):
+        if content != "boolean" and _holds_numbers(name, cells):
             return Column(name)
     levels = sorted({level_name(value) for value in cells.unique()})
     if not categorical and len(levels) > max(_FEW_VALUES, _NEARLY_ALL * len(cells)):
