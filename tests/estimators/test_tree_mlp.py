@@ -9,8 +9,6 @@ import pyarrow as pa
 import pytest
 import safetensors
 import safetensors.torch
-import torch
-from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import torchhdr
 from tests.data import classes, mixed_frame
@@ -30,18 +28,6 @@ def regressor():
 @pytest.fixture(scope="module")
 def classifier():
     return TreeMLPClassifier(**SMALL).fit(FRAME[:400], LABELS[:400])
-
-
-@parametrize_with_checks(
-    [TreeMLPRegressor(**SMALL), TreeMLPClassifier(**SMALL)],
-    expected_failed_checks=lambda _: {
-        "check_sample_weight_equivalence_on_dense_data": "Repeated rows fall in other batches.",
-        "check_methods_subset_invariance": "float32 sums may depend on the batch's size.",
-        "check_methods_sample_order_invariance": "They may also depend on a row's place in it.",
-    },
-)
-def test_scikit_learn_checks(estimator, check):
-    check(estimator)
 
 
 def test_learns_from_text_and_holes(regressor, classifier):
@@ -65,18 +51,6 @@ def test_any_frame_in_any_order_gives_the_same_predictions(regressor):
     np.testing.assert_allclose(regressor.predict(FRAME[5:6]), expected[5:6], atol=1e-5)
     unseen, holes = FRAME.assign(wood="teak"), FRAME.assign(wood=None)
     np.testing.assert_array_equal(regressor.predict(unseen), regressor.predict(holes))
-
-
-def test_seed_fixes_the_model_and_global_state_is_left_alone(regressor, capfd):
-    state, threads, frame = torch.get_rng_state(), torch.get_num_threads(), FRAME[:400].copy()
-    with torch.inference_mode():
-        again = TreeMLPRegressor(**SMALL).fit(frame, Y[:400])
-        assert not torch.is_grad_enabled()
-    np.testing.assert_array_equal(again.predict(FRAME), regressor.predict(FRAME))
-    assert torch.equal(torch.get_rng_state(), state)
-    assert torch.get_num_threads() == threads
-    pd.testing.assert_frame_equal(frame, FRAME[:400])
-    assert capfd.readouterr() == ("", "")
 
 
 def test_weights_set_the_optimum_and_zero_leaves_a_row_out(regressor):

@@ -102,7 +102,9 @@ def _update_linear_sizes(layer: nn.Linear, *_: Any) -> None:
 
 def to_json_tensor(value: Any) -> Tensor:
     """Pack plain values as bytes, so that a state dict holds nothing but tensors."""
-    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+    return torch.frombuffer(
+        bytearray(json.dumps(value, default=lambda v: v.tolist()).encode()), dtype=torch.uint8
+    )
 
 
 def from_json_tensor(tensor: Tensor) -> Any:
@@ -122,3 +124,10 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for part in in_training:
             part.training = True
+
+
+@contextmanager
+def fitting() -> Iterator[None]:
+    """Make plain tensors, with no graph, that stay usable in any mode afterwards."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield

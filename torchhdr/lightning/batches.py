@@ -41,7 +41,7 @@ class Rows(NamedTuple):
             raise ValueError("This batch has no targets. Training and scoring need (x, y).")
         return self.y
 
-    def take(self, index: Tensor) -> Self:
+    def take(self, index: Tensor | slice) -> Self:
         """Give the rows at these positions."""
         return self._map(lambda part: part[index])
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
+from torch.utils.data import DistributedSampler
 
 from torchhdr.core.fitted import from_json_tensor, to_json_tensor
 from torchhdr.core.schema import Schema
@@ -60,6 +61,17 @@ class TableModule(LightningModule):
         if self.trainer.world_size > 1:
             state = {name: tensor.cpu() for name, tensor in self.state_dict().items()}
             self.load_state_dict(self.trainer.strategy.broadcast(state))
+
+    def without_repeats(self, batch: Any, batch_idx: int) -> Rows:
+        """Drop the row that DistributedSampler repeats to give the processes equal shares."""
+        rows, trainer = Rows.of(batch), self.trainer
+        loader: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        loader = trainer.train_dataloader if trainer.training else loader
+        sampler = getattr(loader, "sampler", None)
+        if not isinstance(sampler, DistributedSampler) or not loader.batch_size:
+            return rows
+        n_own = max(1, len(range(sampler.rank, len(loader.dataset), sampler.num_replicas)))
+        return rows.take(slice(n_own - batch_idx * loader.batch_size))
 
     def encode(self, x: Any) -> Tensor:
         """Take a tensor as it is, and code a frame or an array like the training table."""

@@ -205,10 +205,11 @@ class TreeMLP(AveragedModule, TableModule):
             self._update_scores(scores, rows.take(held_out))
             self._report("val")
 
-    def validation_step(self, batch: Any) -> None:
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
         """Score a batch."""
-        rows = Rows.of(batch)
-        self._update_scores(self.network(self.input_module(rows.x)), rows)
+        rows = self.without_repeats(batch, batch_idx)
+        if len(rows.x):
+            self._update_scores(self.network(self.input_module(rows.x)), rows)
 
     test_step = validation_step
 

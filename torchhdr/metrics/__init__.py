@@ -1,5 +1,6 @@
 """TorchMetrics metrics."""
 
+from torchhdr.metrics.calibration import CalibrationScores
 from torchhdr.metrics.imputation import ImputationMAE, ImputationRMSE, ImputationWasserstein
 
-__all__ = ["ImputationMAE", "ImputationRMSE", "ImputationWasserstein"]
+__all__ = ["CalibrationScores", "ImputationMAE", "ImputationRMSE", "ImputationWasserstein"]

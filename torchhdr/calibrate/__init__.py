@@ -1,0 +1,1 @@
+"""The Sample Minmax Predictor (SMP): its solver, heads and calibrator; and leverage scores."""

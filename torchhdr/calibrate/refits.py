@@ -1,0 +1,145 @@
+"""The exact refits of SMP: one problem for each query and label, sharing the training rows."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from torchhdr.calibrate.logistic import (
+    NUMBERS_PER_CHUNK,
+    RidgeFit,
+    RidgeLoss,
+    curvature,
+    partition,
+    solve_positive,
+)
+from torchhdr.calibrate.minimize import dot
+
+_CG_TOLERANCE = 1e-20  # of the squared residual, in the preconditioner's norm
+
+
+def score_reach(response: Tensor) -> Tensor:
+    """Bound how far a row's log-odds move when the coefficients move 1 in the Hessian's norm."""
+    own = response.diagonal(dim1=-2, dim2=-1)
+    if response.shape[-1] > 1:
+        own = (own[..., None] + own[..., None, :] - 2 * response).flatten(-2)
+    return own.amax(-1).clamp(min=0).sqrt()
+
+
+@dataclass(frozen=True)
+class Refits:
+    """The training loss plus ``weight`` times the loss of one virtual row, for many such rows."""
+
+    loss: RidgeLoss
+    weight: float
+    features: Tensor  # (n_pairs, n_features)
+    offset: Tensor  # (n_pairs, n_scores)
+    codes: Tensor  # (n_pairs, n_scores)
+    fit: RidgeFit
+    row_reach: Tensor  # (), the largest score_reach among the training rows
+    reach: Tensor  # (n_pairs,), that of the virtual row
+    correction: Tensor  # (n_pairs, n_scores, n_scores), Woodbury's term for the virtual row
+
+    def take(self, index: Tensor | slice) -> Self:
+        """Keep some of the pairs."""
+        names = ("features", "offset", "codes", "reach", "correction")
+        return replace(self, **{name: getattr(self, name)[index] for name in names})
+
+    def _project(self, vectors: Tensor) -> Tensor:
+        return dot(vectors.view(*self.codes.shape, -1), self.features[:, None])[..., 0]
+
+    def _pull_back(self, by_score: Tensor) -> Tensor:
+        return (by_score[:, :, None] * self.features[:, None]).flatten(1)
+
+    def _virtual_row(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the virtual row's loss, and its probabilities."""
+        scores = self.offset + self._project(point)
+        normalizer, probability = partition(scores)
+        return normalizer - dot(scores, self.codes)[:, 0], probability
+
+    @property
+    def _score_penalty(self) -> Tensor:
+        return self.loss.penalty / (self.loss.weight.sum() + 1)
+
+    def score(self, point: Tensor) -> Tensor:
+        """Give the log of each pair's numerator in the predictor."""
+        return -self._virtual_row(point)[0] - self._score_penalty * dot(point, point)[:, 0] / 2
+
+    def evaluate(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the values, as two terms, and the gradients."""
+        (value, gradient), (own, probability) = self.loss.evaluate(point), self._virtual_row(point)
+        value = value + self.weight * own[:, None] / 2
+        return value, gradient + self.weight * self._pull_back(probability - self.codes)
+
+    def gap(self, point: Tensor, gradient: Tensor) -> Tensor:
+        """Bound the error in any probability by half the error in this pair's score.
+
+        The distance to the minimum has two bounds. Strong convexity gives ``|gradient| /
+        penalty``. The other is far smaller away from separation: a loss's curvature falls by at
+        most ``exp(-t)`` when its log-odds move by ``t`` (Bach, 2010), so near the first fit the
+        objective is at least a known fraction of that fit's quadratic model.
+        """
+        penalty, n_scores = self.loss.penalty, self.loss.n_scores
+        distance = gradient.norm(dim=1) / penalty
+        error = distance * self.features.norm(dim=1) * min(n_scores, 2) ** 0.5
+
+        move = point - self.fit.coefficients
+        travelled = dot(move @ self.fit.hessian, move)[:, 0].clamp(min=0).sqrt()
+        decrement = dot(gradient @ self.fit.inverse_hessian, gradient)[:, 0].clamp(min=0).sqrt()
+        share = self.row_reach * decrement * torch.exp(self.row_reach * travelled)
+        radius = (-torch.log1p(-share) / self.row_reach).nan_to_num(torch.inf)
+
+        error, distance = error.fmin(radius * self.reach), distance.fmin(radius / penalty.sqrt())
+        error = error + self._score_penalty * distance * (point.norm(dim=1) + distance / 2)
+        bound: Tensor = error / 2
+        return bound
+
+    def precondition(self, vector: Tensor) -> Tensor:
+        """Invert the first fit's Hessian plus the virtual row's, at the starting point."""
+        plain = vector @ self.fit.inverse_hessian
+        force = dot(self.correction, self._project(plain)[:, None])[..., 0]
+        return plain - self._pull_back(force) @ self.fit.inverse_hessian
+
+    def solve_hessian(self, point: Tensor, gradient: Tensor) -> Tensor:
+        """Multiply by the inverse of each pair's own Hessian."""
+        size, steps = self.loss.n_parameters, []
+        for first in range(0, len(point), n_pairs := max(1, NUMBERS_PER_CHUNK // size**2)):
+            rows = slice(first, first + n_pairs)
+            pairs = self.take(rows)
+            own = self.weight * curvature(pairs._virtual_row(point[rows])[1])
+            own = torch.einsum("bkl,bi,bj->bkilj", own, pairs.features, pairs.features)
+            hessian = self.loss.hessian(point[rows]) + own.reshape(-1, size, size)
+            steps.append(solve_positive(hessian, gradient[rows]))
+        return torch.cat(steps)
+
+    def differentiable_score(self, point: Tensor) -> Tensor:
+        """Give the scores at the minima ``point``, with their implicit first derivatives."""
+        gradient = self.evaluate(point)[1]
+        with torch.no_grad():
+            pull = self._pull_back(self._virtual_row(point)[1] - self.codes)
+            adjoint = self._conjugate_gradients(point, pull + self._score_penalty * point)
+        return self.score(point) + dot(adjoint, gradient - gradient.detach())[:, 0]
+
+    def _conjugate_gradients(self, point: Tensor, residual: Tensor) -> Tensor:
+        """Multiply by the inverse Hessians without forming them."""
+        by_row, own = self.loss.partition(point)[1], self._virtual_row(point)[1]
+
+        def bend(probability: Tensor, move: Tensor) -> Tensor:
+            return probability * (move - (probability * move).sum(1, keepdim=True))
+
+        solution, direction = torch.zeros_like(residual), self.precondition(residual)
+        size = first_size = dot(residual, direction)
+        for _ in range(20 + 4 * self.loss.n_parameters):
+            going = size > _CG_TOLERANCE * first_size.abs()
+            if not going.any():
+                break
+            product = self.loss.pull_back(bend(by_row, self.loss.project(direction)))
+            product += self.weight * self._pull_back(bend(own, self._project(direction)))
+            product += self.loss.penalty * direction
+            length = torch.where(going, size / dot(direction, product), 0.0)
+            solution, residual = solution + length * direction, residual - length * product
+            improved = self.precondition(residual)
+            size, previous = dot(residual, improved), size
+            direction = improved + torch.where(going, size / previous, 0.0) * direction
+        return solution
