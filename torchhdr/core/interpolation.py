@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 
-def count_below(ordered: Tensor, values: Tensor) -> Tensor:
+def count_below(ordered: Tensor, values: Tensor, *, or_equal: bool = False) -> Tensor:
     """Do what ``torch.searchsorted`` does, for ``(*, n_knots)`` and ``(*, n_values)``."""
     if torch.compiler.is_exporting():
-        return (ordered[..., None, :] < values[..., None]).sum(-1)
-    return torch.searchsorted(ordered.contiguous(), values.contiguous())
+        compare = torch.le if or_equal else torch.lt
+        return compare(ordered[..., None, :], values[..., None]).sum(-1)
+    return torch.searchsorted(ordered.contiguous(), values.contiguous(), right=or_equal)
 
 
 class Cubic(NamedTuple):

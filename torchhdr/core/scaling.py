@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.fitted import FittedModule
+from torchhdr.core.interpolation import count_below
 
 _N_KNOTS = 129
 _LARGEST_SCORE = 3.5
@@ -68,7 +69,7 @@ class QuantileScaler(FittedModule):
         columns = x.reshape(-1, x.shape[-1]).T.contiguous()
         missing = columns.isnan()
         columns = columns.masked_fill(missing, 0.0).clamp(self.knots[:, :1], self.knots[:, -1:])
-        upper = torch.searchsorted(self.knots, columns).clamp(min=1)
+        upper = count_below(self.knots, columns).clamp(min=1)
         lower = upper - 1
         start = self.knots.gather(1, lower)
         gap = self.knots.gather(1, upper) - start

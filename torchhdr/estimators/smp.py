@@ -128,7 +128,7 @@ class SMPRegressor(Regressor, _SMPEstimator):
     def predict_interval(
         self, X: Any, coverage: float = 0.9, *, method: IntervalMethod | None = None
     ) -> np.ndarray:
-        """Give lower and upper ends, along a last axis of 2; options as in the head's ``interval``."""
+        """Give lower and upper ends along a last axis; see :meth:`GaussianSMPHead.interval`."""
         features = self._features(self._encode(X))
         ends = self.head_.interval(features, coverage, method=method)
         return self._like_target(torch.stack(ends, -1).numpy(force=True))

@@ -1,11 +1,12 @@
 """Batches of rows: their form, loading them whole, and sampling a loader."""
 
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchhdr.core.folds import ids_from_values
 
@@ -33,6 +34,12 @@ class Rows(NamedTuple):
                 f"with ids or weights; got {type(batch).__name__}."
             )
         return cls(*parts)
+
+    @classmethod
+    def join(cls, batches: Sequence["Rows"]) -> Self:
+        """Put batches end to end."""
+        fields = zip(*batches, strict=True)
+        return cls._make(None if parts[0] is None else torch.cat(parts) for parts in fields)
 
     @property
     def target(self) -> Tensor:
@@ -77,9 +84,52 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
+def choose_batch_size(batch_size: int | None, n_rows: int) -> int:
+    """Give the size asked for, or else 256, or 64 for a small table."""
+    return batch_size or (64 if n_rows < _SMALL_TABLE else 256)
+
+
+@dataclass(eq=False)
+class RowStream(IterableDataset[Rows]):
+    """Batches cut from chunks of rows that every process reads alike.
+
+    Each process keeps its share of every batch, so all take the same number of steps.
+    """
+
+    chunks: Callable[[], Iterator[Rows]]
+    sample: Callable[[], Rows]  # rows from all over the stream
+    n_rows: int
+    batch_size: int
+    rank: int = 0
+    n_processes: int = 1
+    allow_empty: bool = True  # if not, a last batch too small to share out is dropped
+
+    def __len__(self) -> int:
+        n_full, rest = divmod(self.n_rows, self.batch_size * self.n_processes)
+        return n_full + self._is_worth_a_batch(rest)
+
+    def _is_worth_a_batch(self, n_rows: int) -> bool:
+        return n_rows >= (1 if self.allow_empty else self.n_processes)
+
+    def __iter__(self) -> Iterator[Rows]:
+        size, rest = self.batch_size * self.n_processes, []
+        for chunk in self.chunks():
+            rows = Rows.join([*rest, chunk])
+            end = len(rows.x) - len(rows.x) % size
+            for first in range(0, end, size):
+                yield rows.take(slice(first + self.rank, first + size, self.n_processes))
+            rest = [rows.take(slice(end, None))]
+        if rest and self._is_worth_a_batch(len(rest[0].x)):
+            yield rest[0].take(slice(self.rank, None, self.n_processes))
+
+    def loader(self) -> DataLoader[Rows]:
+        """Wrap it for Lightning."""
+        return DataLoader(self, batch_size=None, collate_fn=_as_it_is)
+
+
 def load_rows(rows: Rows, batch_size: int | None, *, shuffle: bool) -> DataLoader[Rows]:
-    """Make a loader that Lightning can shard. Batches default to 256, or 64 for small tables."""
-    batch_size = batch_size or (64 if len(rows.x) < _SMALL_TABLE else 256)
+    """Make a loader that Lightning can shard."""
+    batch_size = choose_batch_size(batch_size, len(rows.x))
     return DataLoader(
         _WholeBatches(rows), batch_size=batch_size, shuffle=shuffle, collate_fn=_as_it_is
     )
@@ -89,6 +139,8 @@ def sample_rows(loader: Iterable[Any], limit: int, seed: int) -> Rows:
     """Draw up to ``limit`` rows evenly from a loader; from an endless one, the first."""
     generator = torch.Generator().manual_seed(seed)
     dataset = getattr(loader, "dataset", loader)
+    if isinstance(dataset, RowStream):
+        dataset = _WholeBatches(dataset.sample())
     if isinstance(dataset, _WholeBatches):
         return dataset.rows.take(torch.randperm(len(dataset), generator=generator)[:limit])
     # Each row draws a key, and those with the smallest keys stay.
@@ -110,8 +162,7 @@ def sample_rows(loader: Iterable[Any], limit: int, seed: int) -> Rows:
 def _thin(
     batches: list[Rows], keys: Tensor, limit: int, generator: torch.Generator
 ) -> tuple[Tensor, list[Rows]]:
-    fields = zip(*batches, strict=True)
-    rows = Rows._make(None if parts[0] is None else torch.cat(parts) for parts in fields)
+    rows = Rows.join(batches)
     keys = torch.cat([keys, torch.rand(len(rows.x) - len(keys), generator=generator)])
     kept = keys.argsort()[:limit]
     return keys[kept], [rows.take(kept)]

@@ -125,6 +125,8 @@ class SMPCalibration(TableModule):
         # Lightning saves no checkpoint unless it has counted a step.
         self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
         rows, n_own = Rows.of(batch), len(self.without_repeats(batch, batch_idx).x)
+        if not len(rows.x):
+            return
         with evaluating(self.module):
             parts = self._head_inputs(rows.x) | {"labels": rows.target.flatten()}
         if rows.weight is not None and isinstance(self.head, SMPCalibrator):

@@ -1,7 +1,8 @@
 """A table as Lightning data."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,17 @@ from torch.utils.data import DataLoader
 
 from torchhdr.core.checks import check_choice, check_positive
 from torchhdr.core.schema import Schema, as_frame
-from torchhdr.core.tasks import TASKS, Task
-from torchhdr.lightning.batches import Rows, load_rows
+from torchhdr.core.tasks import MAX_CLASSES, TASKS, Task
+from torchhdr.lightning.batches import Rows, RowStream, choose_batch_size, load_rows
 from torchhdr.tables.infer import infer_schema
-from torchhdr.tables.read import read_table
+from torchhdr.tables.parquet import ParquetTable, is_parquet
+from torchhdr.tables.read import ReadOptions, read_table
 from torchhdr.tables.target import Target, looks_like_classes, split_target
+
+_MAX_HELD_CELLS = 10**8
+_SAMPLED_ROWS, _SAMPLED_CELLS = 250_000, 2 * 10**7
+_PARTS = ("test", "val", "train")
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class TableDataModule(LightningDataModule):
@@ -34,6 +41,9 @@ class TableDataModule(LightningDataModule):
             holds out rows by itself.
         test_fraction: The share of rows for testing.
         batch_size: If None, 256, or 64 under 2,000 rows.
+        stream: Whether to read a Parquet file a chunk at a time, instead of holding it. If
+            None, files of over 100 million cells are streamed. Levels, trees and banks then
+            come from a sample of the whole file.
         seed: For the split.
         read_options: Passed to :func:`torchhdr.read_table`.
     """
@@ -49,6 +59,7 @@ class TableDataModule(LightningDataModule):
         val_fraction: float = 0.0,
         test_fraction: float = 0.2,
         batch_size: int | None = None,
+        stream: bool | None = None,
         seed: int = 0,
         read_options: dict[str, Any] | None = None,
     ) -> None:
@@ -65,6 +76,10 @@ class TableDataModule(LightningDataModule):
         self.categorical, self.drop = list(categorical), list(drop)
         self.val_fraction, self.test_fraction = val_fraction, test_fraction
         self.batch_size, self.seed, self.read_options = batch_size, seed, read_options or {}
+        if stream and not is_parquet(table):
+            raise ValueError("Only a Parquet file can be streamed.")
+        self.stream = stream
+        self._sizes: dict[str, int] = {}
         self._frame: pd.DataFrame | None = None
         self._schema: Schema | None = None
         self._target: Target | None = None
@@ -75,18 +90,28 @@ class TableDataModule(LightningDataModule):
             self._schema, self._frame = schema, None
         self._target = target or self._target
 
+    @cached_property
+    def _streamed(self) -> ParquetTable | None:
+        if self.stream is False or not is_parquet(self.table):
+            return None
+        file = ParquetTable(self.table, ReadOptions(**self.read_options).markers)
+        return file if self.stream or file.n_rows * file.n_columns > _MAX_HELD_CELLS else None
+
     @property
     def frame(self) -> pd.DataFrame:
-        """The table, read on first use."""
+        """The table, read on first use; of a streamed one, a sample."""
         if self._frame is None:
-            if isinstance(self.table, str | os.PathLike):
+            if (file := self._streamed) is not None:
+                n_rows = min(_SAMPLED_ROWS, _SAMPLED_CELLS // file.n_columns)
+                frame = file.sample(n_rows, np.random.default_rng(self.seed))
+            elif isinstance(self.table, str | os.PathLike):
                 frame = read_table(self.table, schema=self._schema, **self.read_options)
             else:
-                frame = as_frame(self.table)
+                frame = as_frame(self.table).reset_index(drop=True)
             absent = [name for name in self.drop if name not in frame.columns]
             if absent and self._schema is None:
                 raise ValueError(f"drop lists {absent}, which the table lacks.")
-            self._frame = frame.drop(columns=self.drop, errors="ignore").reset_index(drop=True)
+            self._frame = frame.drop(columns=self.drop, errors="ignore")
         return self._frame
 
     @property
@@ -98,7 +123,10 @@ class TableDataModule(LightningDataModule):
     def schema(self) -> Schema:
         """The kinds and levels of the features, inferred from the training rows."""
         if self._schema is None:
-            rows = self.features.iloc[self._positions("train")]
+            rows = self._select(self.frame, "train").drop(
+                columns=[self.target_name], errors="ignore"
+            )
+            _check_not_empty(len(rows), "train")
             self._schema = infer_schema(rows, self.categorical, keep_empty=not self.target_name)
         return self._schema
 
@@ -110,28 +138,68 @@ class TableDataModule(LightningDataModule):
             model = self.trainer and self.trainer.lightning_module
             task = self.task or getattr(model, "task", None)
             classes = looks_like_classes(cells) if task is None else task != "regression"
+            if classes and self._streamed is not None:  # the sample may lack a rare class
+                chunks = (rows[name].drop_duplicates() for rows in self._streamed.chunks([name]))
+                cells = pd.concat(chunk[: MAX_CLASSES + 2] for chunk in chunks)
             self._target = Target.of_classes(name, cells) if classes else Target(name)
         return self._target
 
-    def _positions(self, part: str) -> np.ndarray:
-        usable = self.frame
-        if self.target_name is not None:
-            usable = split_target(usable, self.target_name)[0]
-        order = np.random.default_rng(self.seed).permutation(usable.index)
-        n_test, n_val = (round(len(order) * f) for f in (self.test_fraction, self.val_fraction))
-        rows = np.split(order, [n_test, n_test + n_val])[("test", "val", "train").index(part)]
-        if not len(rows):
-            raise ValueError(f"No rows are left for {part}. Change val_fraction or test_fraction.")
-        return np.sort(rows)
+    def _select(self, frame: pd.DataFrame, part: str) -> pd.DataFrame:
+        """Give the rows of one part; for "predict", all."""
+        if part == "predict":
+            return frame
+        if self._streamed is None:
+            if self.target_name is not None:
+                frame = frame.loc[split_target(frame, self.target_name)[1].index]
+            place = np.random.default_rng(self.seed).permutation(len(frame)).argsort()
+            sizes = [round(len(frame) * f) for f in (self.test_fraction, self.val_fraction)]
+        else:
+            if self.target_name is not None:
+                frame = frame[frame[self.target_name].notna()]
+            # Multiples of an irrational number spread evenly, and follow no period in the rows.
+            place = (frame.index.to_numpy() + self.seed * 2**0.5) * _GOLDEN_RATIO % 1
+            sizes = [self.test_fraction, self.val_fraction]
+        return frame[np.digitize(place, np.cumsum(sizes)) == _PARTS.index(part)]
+
+    def _encode(self, frame: pd.DataFrame, part: str) -> Rows:
+        features = frame.drop(columns=[self.target_name, *self.drop], errors="ignore")
+        x, y = torch.from_numpy(self.schema.encode_finite(features)), None
+        if part != "predict" and (target := self.target) is not None:
+            encoded = target.encode(frame[target.name])
+            y = torch.tensor(encoded, dtype=torch.long if target.classes else torch.float32)
+        ids = torch.arange(len(x)) if self._streamed is None else torch.tensor(frame.index)
+        return Rows(x, y, ids)
 
     def _loader(self, part: str) -> DataLoader[Rows]:
-        positions, target, y = self._positions(part), self.target, None
-        x = torch.from_numpy(self.schema.encode_finite(self.features.iloc[positions]))
-        if target is not None:
-            encoded = target.encode(self.frame[target.name].iloc[positions])
-            y = torch.tensor(encoded, dtype=torch.long if target.classes else torch.float32)
-        rows = Rows(x, y, row_id=torch.arange(len(x)))
-        return load_rows(rows, self.batch_size, shuffle=part == "train")
+        if self._streamed is not None:
+            return self._stream(self._streamed, part).loader()
+        rows = self._select(self.frame, part)
+        _check_not_empty(len(rows), part)
+        return load_rows(self._encode(rows, part), self.batch_size, shuffle=part == "train")
+
+    def _stream(self, file: ParquetTable, part: str) -> RowStream:
+        if part != "predict" and self.target_name is not None:
+            split_target(self.frame, self.target_name)  # which names a target that is absent
+
+        def chunks() -> Iterator[Rows]:
+            epoch = self.trainer.current_epoch if self.trainer else 0
+            generator = np.random.default_rng([self.seed, epoch])
+            frames = file.shuffled_chunks(generator) if part == "train" else file.chunks()
+            return (self._encode(self._select(frame, part), part) for frame in frames)
+
+        if part not in self._sizes:
+            names = [self.target_name] if self.target_name and part != "predict" else []
+            self._sizes[part] = sum(len(self._select(rows, part)) for rows in file.chunks(names))
+        _check_not_empty(self._sizes[part], part)
+        return RowStream(
+            chunks,
+            lambda: self._encode(self._select(self.frame, part), part),
+            self._sizes[part],
+            choose_batch_size(self.batch_size, self._sizes[part]),
+            self.trainer.global_rank if self.trainer else 0,
+            self.trainer.world_size if self.trainer else 1,
+            allow_empty=part != "train",
+        )
 
     def train_dataloader(self) -> DataLoader[Rows]:
         """Serve the training rows, shuffled."""
@@ -147,5 +215,9 @@ class TableDataModule(LightningDataModule):
 
     def predict_dataloader(self) -> DataLoader[Rows]:
         """Serve every row, in order; the table need not have the target."""
-        x = self.schema.encode_finite(self.features)
-        return load_rows(Rows(torch.from_numpy(x)), self.batch_size, shuffle=False)
+        return self._loader("predict")
+
+
+def _check_not_empty(n_rows: int, part: str) -> None:
+    if not n_rows:
+        raise ValueError(f"No rows are left for {part}. Change val_fraction or test_fraction.")

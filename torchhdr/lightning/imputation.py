@@ -116,7 +116,9 @@ class SinkhornImputation(TableModule):
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         """Score a batch, hiding the same cells in every epoch."""
-        rows = Rows.of(batch)
+        rows = self.without_repeats(batch, batch_idx)
+        if not len(rows.x):
+            return
         generator = torch.Generator().manual_seed(batch_idx)
         self.errors.update(*self.layer.refill_hidden(rows.x, generator=generator))
         if self.downstream is not None:

@@ -1,11 +1,12 @@
 """What the modules that are built from their training table share."""
 
 import copy
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
@@ -53,7 +54,9 @@ class TableModule(LightningModule):
         return self.trainer.enable_validation and source.dataloader() != []
 
     def build_once(self, build: Callable[[], None]) -> None:
-        """Build in the first process, and copy the state to the others."""
+        """Build in the first process and copy to the others, unless a checkpoint is coming."""
+        if _is_resuming():
+            return
         if self.table is not None:
             self.schema, self.target = self.table.schema, self.table.target
         if self.trainer.is_global_zero:
@@ -96,6 +99,12 @@ class TableModule(LightningModule):
         for name, value in (dict(self.hparams) | replacements).items():
             self.hparams[name] = _plain(value)
         self._hparams_initial = copy.deepcopy(self.hparams)
+
+
+def _is_resuming() -> bool:
+    # Lightning reveals the checkpoint only after setup, and has no later hook before DDP starts.
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(f.f_locals.get("ckpt_path") for f in frames if f.f_code is Trainer._run.__code__)
 
 
 def _plain(value: Any) -> Any:

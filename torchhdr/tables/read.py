@@ -11,8 +11,8 @@ from torchhdr.core.files import StrPath
 from torchhdr.core.schema import Column, Schema, check_distinct
 from torchhdr.tables.cells import Cells
 from torchhdr.tables.grid import read_excel_rows, read_text_rows, split_header
+from torchhdr.tables.parquet import ParquetTable, is_parquet
 
-_PARQUET = (".parquet", ".pq")
 _EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
@@ -26,6 +26,12 @@ class ReadOptions(NamedTuple):
     day_first: bool | None = None
     text: Collection[str] = ()
     schema: Schema | None = None
+
+    @property
+    def markers(self) -> list[str]:
+        """The values that mean missing, as text."""
+        missing = self.missing
+        return [str(m) for m in ([missing] if isinstance(missing, str | int | float) else missing)]
 
 
 class Source(NamedTuple):
@@ -70,15 +76,12 @@ def read_table(
 
 def read_source(path: StrPath, options: ReadOptions, *, keep_empty: bool = False) -> Source:
     """Read as :func:`read_table` does, and keep the cells as they were typed."""
-    path, (separator, decimal, header, missing, day_first, text, schema) = Path(path), options
+    path, (separator, decimal, header, _, day_first, text, schema) = Path(path), options
     if decimal is not None:
         check_choice("decimal", decimal, (".", ","))
-    markers = [str(m) for m in ([missing] if isinstance(missing, str | int | float) else missing)]
-    if path.suffix.lower() in _PARQUET:
-        frame = pd.read_parquet(path)
-        frame = frame.reset_index(drop=not any(frame.index.names))
-        numbers = pd.to_numeric(pd.Series(markers, dtype=object), errors="coerce").dropna()
-        return Source(frame.mask(frame.isin([*markers, *numbers])) if markers else frame, [], ",")
+    markers = options.markers
+    if is_parquet(path):
+        return Source(ParquetTable(path, markers).read(), [], ",")
     if path.suffix.lower() in _EXCEL:
         rows, decimal = read_excel_rows(path), decimal or "."
     else:

@@ -1,0 +1,95 @@
+"""Reading a Parquet file whole, or a bounded number of rows at a time."""
+
+from collections.abc import Collection, Iterator
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchhdr.core.files import StrPath
+
+_CELLS_PER_CHUNK = 2**22
+_N_MIXED_GROUPS = 16
+
+
+def is_parquet(table: Any) -> bool:
+    """Tell whether this is the path of a Parquet file."""
+    return isinstance(table, str | Path) and Path(table).suffix.lower() in (".parquet", ".pq")
+
+
+class ParquetTable:
+    """A Parquet file. Each frame that it gives is indexed by its rows' numbers in the file.
+
+    Args:
+        path: The file.
+        missing: Values that mean missing.
+    """
+
+    def __init__(self, path: StrPath, missing: Collection[str] = ()) -> None:
+        self.path = path
+        numbers = pd.to_numeric(pd.Series(list(missing), dtype=object), errors="coerce").dropna()
+        self._missing = [*missing, *numbers]
+        with self._open() as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            self._starts = np.cumsum([0, *(group.num_rows for group in groups)])
+            self.n_rows, self.n_columns = int(self._starts[-1]), len(file.schema_arrow)
+
+    def _open(self) -> Any:
+        import pyarrow.parquet
+
+        try:
+            # A buffer makes it read page by page, however large a row group is.
+            return pyarrow.parquet.ParquetFile(self.path, buffer_size=2**16, pre_buffer=False)
+        except pyarrow.ArrowInvalid as error:
+            raise ValueError(f"{self.path} is damaged, or is not a Parquet file.") from error
+
+    def _frame(self, table: Any, numbers: Any) -> pd.DataFrame:
+        frame = table.to_pandas()
+        frame = frame.reset_index(drop=not any(frame.index.names)).set_axis(numbers)
+        return frame.mask(frame.isin(self._missing)) if self._missing else frame
+
+    def _join(self, pieces: list[tuple[Any, np.ndarray]]) -> pd.DataFrame:
+        import pyarrow
+
+        batches, numbers = zip(*pieces, strict=True)
+        return self._frame(pyarrow.Table.from_batches(batches), np.concatenate(numbers))
+
+    def _pieces(
+        self, group: int, n_cells: int, columns: list[str] | None = None
+    ) -> Iterator[tuple[Any, np.ndarray]]:
+        start, n_rows = self._starts[group], max(1, n_cells // self.n_columns)
+        with self._open() as file:
+            for batch in file.iter_batches(n_rows, [group], columns):
+                yield batch, start + np.arange(len(batch))
+                start += len(batch)
+
+    def read(self) -> pd.DataFrame:
+        """Give all rows."""
+        with self._open() as file:
+            return self._frame(file.read(), pd.RangeIndex(self.n_rows))
+
+    def chunks(self, columns: list[str] | None = None) -> Iterator[pd.DataFrame]:
+        """Give all rows, in order."""
+        for group in range(len(self._starts) - 1):
+            yield from (self._frame(*p) for p in self._pieces(group, _CELLS_PER_CHUNK, columns))
+
+    def shuffled_chunks(self, generator: np.random.Generator) -> Iterator[pd.DataFrame]:
+        """Give all rows. Each chunk mixes several row groups, in case the file is sorted."""
+        groups = generator.permutation(len(self._starts) - 1)
+        for mixed in np.array_split(groups, -(-len(groups) // _N_MIXED_GROUPS)):
+            readers = [self._pieces(int(group), _CELLS_PER_CHUNK // len(mixed)) for group in mixed]
+            for pieces in zip_longest(*readers):
+                yield self._join(list(filter(None, pieces))).sample(frac=1, random_state=generator)
+
+    def sample(self, n_rows: int, generator: np.random.Generator) -> pd.DataFrame:
+        """Give about this many rows, drawn evenly from the whole file."""
+        if not self.n_rows:
+            raise ValueError(f"{self.path} has no rows.")
+        pieces = []
+        for group in range(len(self._starts) - 1):
+            for batch, numbers in self._pieces(group, _CELLS_PER_CHUNK):
+                kept = generator.random(len(numbers)) < n_rows / self.n_rows
+                pieces.append((batch.filter(kept), numbers[kept]))
+        return self._join(pieces)
