@@ -95,3 +95,28 @@ def test_impute_fills_holes_and_leaves_the_rest_as_typed(tmp_path):
     assert [dtype.kind for dtype in filled.dtypes] == ["f", "i", "O", "M"]
     assert filled.price.between(-1239.5, -1200.5).all()
     assert filled.sold.notna().all()
+
+
+@pytest.mark.parametrize("method", ["", "--method low-rank", "--method ppca"])
+def test_impute_recovers_high_values_that_hid_themselves(method):
+    generator = np.random.default_rng(0)
+    age = generator.normal(45, 10, 400)
+    income = 900 * age + generator.normal(0, 5000, 400)
+    table = pd.DataFrame({"age": age, "income": np.where(income > 45_000, np.nan, income)})
+    table.to_csv("people.csv", index=False)
+    assert run(f"impute people.csv {method} --mnar income --output filled.csv") == 0
+    error = pd.read_csv("filled.csv").income.mean() - income.mean()
+    assert abs(error) < 0.2 * (income.mean() - table.income.mean())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--method sinkhorn --mnar height", "--mnar needs"),
+        ("--mnar width", "['width'], which the table lacks"),
+        ("--method ppca --mnar wood", "['wood'] hold labels"),
+    ],
+)
+def test_impute_refuses_columns_that_it_cannot_correct(capsys, options, message):
+    assert run(f"impute trees.csv {options}") == 1
+    assert message in capsys.readouterr().err

@@ -9,6 +9,7 @@ from typing import Any
 import torchhdr
 
 _READ_OPTIONS = ("separator", "decimal", "header", "missing", "day_first")
+_IMPUTERS = {"sinkhorn": "SinkhornImputer", "low-rank": "LowRankImputer", "ppca": "PPCAImputer"}
 _LIST: dict[str, Any] = {"action": "append", "default": []}
 
 
@@ -52,6 +53,10 @@ def _parser() -> argparse.ArgumentParser:
     impute.set_defaults(run=_impute)
     _add_table_arguments(impute)
     _add_fitting_arguments(impute)
+    impute.add_argument("--method", choices=_IMPUTERS, help="default: sinkhorn; low-rank if --mnar")
+    impute.add_argument(
+        "--mnar", metavar="COLUMN", help="its holes depend on its own values; repeatable", **_LIST
+    )
     impute.add_argument("--output", metavar="CSV", help="default: standard output")
     return parser
 
@@ -143,8 +148,12 @@ def _impute(options: argparse.Namespace) -> None:
 
     if options.output:
         check_destination(options.output, options.table)
+    method = options.method or ("low-rank" if options.mnar else "sinkhorn")
+    if options.mnar and method == "sinkhorn":
+        raise ValueError("--mnar needs --method low-rank or --method ppca.")
+    settings = _fitting_options(options) | ({"mnar_columns": options.mnar} if options.mnar else {})
     source = _read(options, keep_empty=True)
-    imputer = torchhdr.SinkhornImputer(**_fitting_options(options)).set_output(transform="pandas")
+    imputer = getattr(torchhdr, _IMPUTERS[method])(**settings).set_output(transform="pandas")
     filled = imputer.fit_transform(source.frame)
     _write(options, fill_source(source, filled))
     holes, left = source.frame.isna(), filled.isna()

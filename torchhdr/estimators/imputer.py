@@ -1,9 +1,9 @@
-"""Sinkhorn imputation as a scikit-learn transformer."""
+"""Imputation layers as scikit-learn transformers: what they share, and the Sinkhorn one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -14,54 +14,33 @@ from sklearn.utils._set_output import _get_output_config
 from sklearn.utils.validation import _check_feature_names_in, check_is_fitted
 from torch import Tensor
 
-from torchhdr.core.schema import Column, as_frame, level_name, plain_value
+from torchhdr.core.schema import Column, Schema, as_frame, level_name, plain_value
 from torchhdr.estimators.inputs import draw_seed, resolve_device
 from torchhdr.estimators.saving import SavedEstimator
+from torchhdr.impute.base import ImputationLayer
 from torchhdr.impute.layer import SinkhornLayer
 from torchhdr.tables.infer import infer_schema
 
 _SECONDS_PER_DAY = 86_400
 
 
-class SinkhornImputer(TransformerMixin, SavedEstimator):
-    """Fill the holes of a table, or of new rows, with a :class:`SinkhornLayer`.
+class TableImputer(TransformerMixin, SavedEstimator):
+    """Fills the holes of a table with a layer, and gives each column values of its own type."""
 
-    Observed cells are returned as they were. Text, boolean, date and whole-number columns
-    get valid values. A column that was empty in ``fit`` is filled with 0, and identifiers
-    pass through unfilled. A saved imputer holds up to ``bank_size`` training rows.
+    categorical: Sequence[str | int] | None
+    round_integers: bool
+    clamp: bool
+    append_mask: bool
+    device: str
+    random_state: int | np.random.RandomState | None
+    _layer_class: ClassVar[type[ImputationLayer]]
 
-    Args:
-        categorical: Names or positions of numeric columns that hold categories.
-        round_integers: Whether columns of whole numbers get whole numbers.
-        clamp: Whether filled values stay within the range seen in ``fit``.
-        append_mask: Whether to append a column for each input, 1 where it was missing.
-        bank_size, sinkhorn_weight: The layer's.
-        n_steps: The training steps; if None, the layer's default.
-        device: "cpu", "cuda", or "auto" for CUDA if there is one.
-        random_state: The same integer gives the same imputer on the same CPU.
+    def _layer_options(self, schema: Schema) -> dict[str, Any]:
+        """Give the arguments that are particular to this kind of layer."""
+        raise NotImplementedError
 
-    Attributes:
-        layer_: The fitted layer, over the columns as ``schema_`` encodes them.
-        schema_: The kind of each column, and the levels of each category.
-    """
-
-    def __init__(
-        self,
-        *,
-        categorical: Sequence[str | int] | None = None,
-        round_integers: bool = True,
-        clamp: bool = True,
-        append_mask: bool = False,
-        bank_size: int | None = None,
-        sinkhorn_weight: float = 0.3,
-        n_steps: int | None = None,
-        device: str = "auto",
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.categorical, self.round_integers, self.clamp = categorical, round_integers, clamp
-        self.append_mask, self.bank_size = append_mask, bank_size
-        self.sinkhorn_weight, self.n_steps = sinkhorn_weight, n_steps
-        self.device, self.random_state = device, random_state
+    def _fit_layer(self, layer: ImputationLayer, rows: Tensor, seed: int) -> None:
+        layer.fit(rows, seed=seed)
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn from a data frame, an array or a tensor; ``y`` is ignored."""
@@ -70,16 +49,15 @@ class SinkhornImputer(TransformerMixin, SavedEstimator):
         x = schema.encode_finite(frame, np.float64)
         whole = np.array([np.all(column % 1 == 0, where=~np.isnan(column)) for column in x.T])
         with torch.inference_mode(False):
-            layer = SinkhornLayer(
+            layer = self._layer_class(
                 x.shape[1],
                 categorical=schema.categorical,
                 integer=np.flatnonzero(whole & self.round_integers).tolist(),
                 clamp=self.clamp,
-                bank_size=self.bank_size,
-                sinkhorn_weight=self.sinkhorn_weight,
+                **self._layer_options(schema),
             )
             rows = torch.from_numpy(x).to(resolve_device(self.device))
-            layer.fit(rows, n_steps=self.n_steps, seed=draw_seed(self.random_state))
+            self._fit_layer(layer, rows, draw_seed(self.random_state))
         self.layer_, self.schema_ = layer.eval(), schema
         # A level's name is text, and a filled cell must have its column's own type.
         self._labels = {
@@ -95,7 +73,7 @@ class SinkhornImputer(TransformerMixin, SavedEstimator):
         return self._output(self._fill(X, self.layer_))
 
     def draw(self, X: Any, random_state: int | np.random.RandomState | None = None) -> Any:
-        """Fill each hole with a similar row's value. Repeat it for multiple imputation.
+        """Fill each hole with a random plausible value. Repeat it for multiple imputation.
 
         The result is an array, or a pandas frame if ``set_output`` asked for frames.
         """
@@ -107,7 +85,7 @@ class SinkhornImputer(TransformerMixin, SavedEstimator):
         frame, columns = as_frame(X), self.schema_.columns
         x = self.schema_.encode_finite(frame, np.float64)
         with torch.no_grad():
-            filled = fill(torch.from_numpy(x).to(self.layer_.bank.device)).numpy(force=True)
+            filled = fill(torch.from_numpy(x).to(self.layer_.codec.mean.device)).numpy(force=True)
         every = replace(self.schema_, columns=tuple(Column(column.name) for column in columns))
         results, masks, features = [], [], zip(x.T, filled.T, strict=True)
         for column, cells in zip(columns, every.select(frame), strict=True):
@@ -139,13 +117,62 @@ class SinkhornImputer(TransformerMixin, SavedEstimator):
         return self.layer_.state_dict(), {"labels": self._labels}
 
     def _restore(self, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
-        self.layer_, self._labels = SinkhornLayer(1).eval(), state["labels"]
+        self.layer_, self._labels = self._layer_class(1).eval(), state["labels"]
         self.layer_.load_state_dict(tensors)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+class SinkhornImputer(TableImputer):
+    """Fill the holes of a table, or of new rows, with a :class:`SinkhornLayer`.
+
+    Observed cells are returned as they were. Text, boolean, date and whole-number columns
+    get valid values. A column that was empty in ``fit`` is filled with 0, and identifiers
+    pass through unfilled. A saved imputer holds up to ``bank_size`` training rows.
+
+    Args:
+        categorical: Names or positions of numeric columns that hold categories.
+        round_integers: Whether columns of whole numbers get whole numbers.
+        clamp: Whether filled values stay within the range seen in ``fit``.
+        append_mask: Whether to append a column for each input, 1 where it was missing.
+        bank_size, sinkhorn_weight: The layer's.
+        n_steps: The training steps; if None, the layer's default.
+        device: "cpu", "cuda", or "auto" for CUDA if there is one.
+        random_state: The same integer gives the same imputer on the same CPU.
+
+    Attributes:
+        layer_: The fitted layer, over the columns as ``schema_`` encodes them.
+        schema_: The kind of each column, and the levels of each category.
+    """
+
+    _layer_class = SinkhornLayer
+
+    def __init__(
+        self,
+        *,
+        categorical: Sequence[str | int] | None = None,
+        round_integers: bool = True,
+        clamp: bool = True,
+        append_mask: bool = False,
+        bank_size: int | None = None,
+        sinkhorn_weight: float = 0.3,
+        n_steps: int | None = None,
+        device: str = "auto",
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> None:
+        self.categorical, self.round_integers, self.clamp = categorical, round_integers, clamp
+        self.append_mask, self.bank_size = append_mask, bank_size
+        self.sinkhorn_weight, self.n_steps = sinkhorn_weight, n_steps
+        self.device, self.random_state = device, random_state
+
+    def _layer_options(self, schema: Schema) -> dict[str, Any]:
+        return {"bank_size": self.bank_size, "sinkhorn_weight": self.sinkhorn_weight}
+
+    def _fit_layer(self, layer: ImputationLayer, rows: Tensor, seed: int) -> None:
+        layer.fit(rows, n_steps=self.n_steps, seed=seed)
 
 
 def _labels_in_order(column: Column, cells: pd.Series) -> list[Any]:

@@ -1,5 +1,6 @@
 """What all imputation layers promise."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -86,14 +87,23 @@ class ImputationLayer(StatefulModule):
         """Give the layer's own loss on a batch, to add to a task's. It needs no targets."""
         raise NotImplementedError
 
+    def draw(self, x: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
+        """Fill the holes with plausible values drawn at random, for multiple imputation."""
+        raise NotImplementedError(f"A {type(self).__name__} cannot draw.")
+
     def fit(self, x: Any, *, n_steps: int | None = None, seed: int = 0) -> Self:
         """Fit afresh on ``x``, of shape ``(n_rows, n_features)``, and move to its device."""
         x = as_floats(x).detach()
         check_training_rows(x)
         check_width(x, self.n_features)
         with torch.inference_mode(False), torch.autocast(x.device.type, enabled=False):
-            self.to(x.device).codec.fit(x.to(torch.promote_types(x.dtype, torch.float32)))
-            self._fit(x, n_steps, torch.Generator().manual_seed(seed))
+            codec = copy.deepcopy(self.to(x.device).codec)
+            try:
+                self.codec.fit(x.to(torch.promote_types(x.dtype, torch.float32)))
+                self._fit(x, n_steps, torch.Generator().manual_seed(seed))
+            except BaseException:
+                self.codec = codec
+                raise
         self.fitted = True
         return self
 
@@ -111,7 +121,11 @@ class ImputationLayer(StatefulModule):
         with torch.autocast(x.device.type, enabled=False):
             z = self._encode(self._rows(x))
             hidden = self._hide(z, generator)
-            return self._fill(z.masked_fill(hidden, torch.nan)), z, hidden
+            return self._refill_hidden(z.masked_fill(hidden, torch.nan), hidden), z, hidden
+
+    def _refill_hidden(self, z: Tensor, hidden: Tensor) -> Tensor:
+        """Fill standardized rows in which the ``hidden`` holes were made on purpose."""
+        return self._fill(z)
 
     def _hide(self, z: Tensor, generator: torch.Generator | None) -> Tensor:
         chance = torch.rand(len(z), self.n_features, generator=generator).to(z.device)

@@ -104,6 +104,12 @@ class ColumnCodec(FixedDtypeModule, StatefulModule):
         self.mean = (self.mean + share * step).to(self.mean.dtype)
         self.deviation = variance.sqrt().to(self.mean.dtype)
 
+    def unclamp(self, columns: Sequence[int]) -> None:
+        """Let these numeric columns be filled beyond their observed range, until the next fit."""
+        listed = torch.isin(self.source, self.source.new_tensor(columns)) & (self.low < self.high)
+        self.low = self.low.masked_fill(listed, -torch.inf)
+        self.high = self.high.masked_fill(listed, torch.inf)
+
     def _expand(self, x: Tensor) -> Tensor:
         values = x.to(self.mean.dtype) if x.dtype != torch.float64 else x
         if not self.categorical:
