@@ -9,6 +9,8 @@ from xgboost import XGBClassifier, XGBRegressor
 
 from torchhdr import TreeNetwork
 from torchhdr.sparse import prune_trees, reduce_atoms
+from torchhdr.trees.forest import Cascade
+from torchhdr.trees.readers import read_forest
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
@@ -106,6 +108,16 @@ def test_pruning_keeps_the_mean_of_each_group(table):
     change = pd.Series(pruned.predict(x) - network.predict(x)).groupby(x.kind, observed=True).mean()
     assert count_trees(pruned) == 4
     assert change.abs().max() < 1e-5
+
+
+def test_pruning_a_cascade_keeps_its_scores(table):
+    x, y = table[0][["a", "b"]].to_numpy(), table[1]
+    first = XGBRegressor(n_estimators=5).fit(x, y)
+    last = XGBRegressor(n_estimators=30).fit(np.c_[x, first.predict(x)], y)
+    network = TreeNetwork.from_model(Cascade((read_forest(first), read_forest(last))))
+    pruned = prune_trees(network, x[:5])
+    assert count_trees(pruned) == 5
+    assert_close(pruned.predict(x[:5]), network.predict(x[:5]))
 
 
 def test_pruning_a_forest_that_adds_nothing(table):

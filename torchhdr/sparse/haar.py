@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from types import EllipsisType
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ def haar_basis(shape: Sequence[int]) -> Operator:
             )
         values = values.to(torch.result_type(values, _ROOT_HALF), copy=True)
         for corner in corners if inverse else corners[::-1]:
-            window = (..., *map(slice, corner))
+            window: tuple[EllipsisType | slice, ...] = (..., *map(slice, corner))
             part, axes = values[window], [a for a in range(-len(shape), 0) if corner[a] > 1]
             for axis in axes:
                 part = _interleave(part, axis) if inverse else _separate(part, axis)

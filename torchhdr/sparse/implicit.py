@@ -42,10 +42,11 @@ def attach_gradient(problem: Problem, point: Point, tolerance: float) -> Tensor:
     if not (misfit.requires_grad or coefficients.requires_grad):
         return x
     modulus = coefficients.detach().abs()
-    support = modulus > tolerance * modulus.amax(-1, keepdim=True)
+    support = modulus > 0
     balance, zeros = problem.measure.adjoint(dual), signs
     if problem.analysis is not None:
-        # The primal-dual solver leaves no exact zeros, but does clip the signs exactly.
+        # These coefficients are never exactly zero, but their signs are clipped exactly.
+        support = modulus > tolerance * modulus.mean(-1, keepdim=True)
         support &= signs.abs() > 1 - 10 * torch.finfo(modulus.dtype).eps
         balance = balance + problem.analysis.adjoint(coefficients.sgn().where(support, signs))
         zeros = coefficients * ~support

@@ -64,7 +64,7 @@ def clip(values: Tensor, limit: Tensor | float) -> Tensor:
         return values.clamp(-limit, limit)  # type: ignore[arg-type]
     # Quicker than abs, which guards against an overflow that scaled values cannot meet.
     modulus = (values.real.square() + values.imag.square()).sqrt()
-    return values * (limit / modulus.clamp(min=limit))  # type: ignore[arg-type]
+    return values * (limit / modulus.clamp(min=limit))
 
 
 def shrink(values: Tensor, threshold: Tensor | float) -> Tensor:

@@ -21,7 +21,7 @@ def prune_trees(network: TreeNetwork, x: Any, *, groups: Tensor | None = None) -
     sum does not grow. **Scores on other rows change.**
 
     Args:
-        network: Exact or soft. It is left as it was.
+        network: Exact or soft; it is left as it was. Of a cascade, the last level is pruned.
         x: Anything that :meth:`TreeNetwork.encode` takes.
         groups: ``(n_rows,)``, integers. If given, what is kept is each group's mean score.
 
@@ -69,9 +69,10 @@ def _sum_by_group(network: TreeNetwork, rows: Tensor, groups: Tensor) -> Tensor:
     trees, width = network.trees, network.trees.value.shape[-1]
     shape = (int(groups.max()) + 1, len(_output_of_each_tree(trees)), width)
     sums = rows.new_zeros(shape, dtype=torch.float64)
-    size = max(1, _ACTIVATIONS_PER_CHUNK // (trees.activations_per_row * width))
+    widest = max(level.trees.activations_per_row for level in network.levels)
+    size = max(1, _ACTIVATIONS_PER_CHUNK // (widest * width))
     for chunk, group in zip(rows.split(size), groups.split(size), strict=True):
-        coded = network.codes(chunk.double())
+        coded = network.codes(network.earlier(chunk.double())[-1])
         if isinstance(trees, ExactTrees):
             by_tree = trees.value[trees.splits(coded)]
         else:
@@ -81,10 +82,7 @@ def _sum_by_group(network: TreeNetwork, rows: Tensor, groups: Tensor) -> Tensor:
 
 
 def _output_of_each_tree(trees: ExactTrees | SoftScores) -> Tensor:
-    if isinstance(trees, SoftScores):
-        return trees.membership.argmax(1)
-    every_tree = torch.arange(len(trees.splits.roots), device=trees.value.device)
-    return torch.searchsorted(trees.group_start, every_tree, right=True) - 1
+    return (trees.membership if isinstance(trees, SoftScores) else trees.membership()).argmax(1)
 
 
 def _keep_exact(trees: ExactTrees, kept: Tensor, weights: Tensor) -> None:

@@ -102,10 +102,10 @@ def fourier_haar_density(
     if blocks is not None:
         _count_labels("blocks", blocks, levels.shape)
     # Wavelets of one level and orientation are shifts, so one has the spectrum of them all.
-    places = []
+    places: set[tuple[int, ...]] = set()
     for depth in range(1, max(shape).bit_length() + 1):
-        places += itertools.product(*((0, size >> depth) for size in shape))
-    index = torch.tensor(sorted(set(places))).T
+        places.update(itertools.product(*((0, size >> depth) for size in shape)))
+    index = torch.tensor(sorted(places)).T
     atoms = torch.zeros(index.shape[1], *shape)
     atoms[torch.arange(len(atoms)), *index] = 1
     spectra = torch.fft.fftn(dictionary.forward(atoms), s=tuple(shape), norm="ortho")

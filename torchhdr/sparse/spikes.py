@@ -149,17 +149,12 @@ def _frank_wolfe(fit: Fit, tolerance: float, max_iterations: int) -> tuple[Tenso
         if iteration == max_iterations or not going.any():
             break
         iteration += 1
-        wanted = (heights >= _STRONG_PEAK * highest) & (
-            heights - 1 > _STRONG_EXCESS * (highest - 1)
-        )
+        wanted = heights >= _STRONG_PEAK * highest
+        wanted &= heights - 1 > _STRONG_EXCESS * (highest - 1)
         moduli = fit.penalty * noise * (heights - 1).clamp(min=0) * wanted
         measure = torch.cat([measure, torch.stack([moduli, peaks.angle(), places], 1)], -1)
-        rows, fit, last_value, n_stalls = (
-            rows[going],
-            fit.select(going),
-            value[going],
-            n_stalls[going],
-        )
+        rows, fit = rows[going], fit.select(going)
+        last_value, n_stalls = value[going], n_stalls[going]
         measure = fit.slide(merge_and_sort(measure[going], n), tolerance)
         measure = merge_and_sort(measure, n)[..., :n]  # a minimizer needs no more than n spikes
     return result[..., : int((result[:, 0] > 0).any(0).sum())], gaps, iteration
