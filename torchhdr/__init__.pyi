@@ -13,6 +13,7 @@ from .estimators.boosting import ProximalBoostingRegressor as ProximalBoostingRe
 from .estimators.debiased import DebiasedSGDRegressor as DebiasedSGDRegressor
 from .estimators.deep_forest import DeepForestClassifier as DeepForestClassifier
 from .estimators.deep_forest import DeepForestRegressor as DeepForestRegressor
+from .estimators.export import export_onnx as export_onnx
 from .estimators.imputer import SinkhornImputer as SinkhornImputer
 from .estimators.interpolating import InterpolatingForestRegressor as InterpolatingForestRegressor
 from .estimators.low_rank import LowRankImputer as LowRankImputer

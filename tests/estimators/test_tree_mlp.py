@@ -9,9 +9,14 @@ import pyarrow as pa
 import pytest
 import safetensors
 import safetensors.torch
+import torch
+import xgboost as xgb
+from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.metrics import log_loss, mean_squared_error
 
 import torchhdr
-from tests.data import classes, mixed_frame
+from tests.data import as_categories, classes, mixed_frame, numeric_table
 from torchhdr import TreeMLPClassifier, TreeMLPRegressor
 from torchhdr.estimators import training
 
@@ -39,7 +44,8 @@ def test_learns_from_text_and_holes(regressor, classifier):
 def test_held_out_metrics_show_that_noise_cannot_be_learned():
     x, y = np.split(np.random.default_rng(0).normal(size=(300, 6)), [5], axis=1)
     model = TreeMLPClassifier(patience=None, max_epochs=15).fit(x, y[:, 0] > 0)
-    assert model.score(x, y > 0) > 0.9
+    learned = model.network_.predict(torch.tensor(x).float()).argmax(1).numpy()
+    assert np.mean(learned == (y[:, 0] > 0)) > 0.9
     assert model.held_out_metrics_["auc"] == pytest.approx(0.5, abs=0.1)
 
 
@@ -143,3 +149,67 @@ def test_interrupt_reaches_the_caller(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         TreeMLPRegressor(**SMALL).fit(FRAME, Y)
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_intervals_cover_and_widen_where_errors_are_larger():
+    generator = np.random.default_rng(0)
+    x = generator.uniform(size=(8000, 1))
+    y = 1e9 + 10 * x[:, 0] + x[:, 0] * generator.laplace(size=8000)
+    model = TreeMLPRegressor(**SMALL | {"n_members": 8}).fit(x[:4000], y[:4000])
+    for coverage in (0.5, 0.9):
+        low, high = model.predict_interval(x[4000:], coverage).T
+        inside, calm = (low < y[4000:]) & (y[4000:] < high), x[4000:, 0] < 0.5
+        assert [inside[calm].mean(), inside[~calm].mean()] == pytest.approx(
+            [coverage] * 2, abs=0.04
+        )
+
+
+def test_calibration_mends_an_overconfident_network_and_is_saved(tmp_path):
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(3000, 5))
+    y = x[:, 0] + generator.logistic(size=3000) > 0
+    options = SMALL | {"n_members": 8, "patience": None, "max_epochs": 40, "dropout": 0.0}
+    model = TreeMLPClassifier(**options).fit(x[:400], y[:400])
+    raw = model.network_.predict(torch.tensor(x[400:]).float())
+    assert log_loss(y[400:], model.predict_proba(x[400:])) < min(0.68, log_loss(y[400:], raw) - 0.1)
+    model.save(tmp_path / "model")
+    loaded = torchhdr.load(tmp_path / "model")
+    np.testing.assert_array_equal(loaded.predict_proba(x), model.predict_proba(x))
+
+
+def test_saved_model_does_not_grow_with_the_table(tmp_path):
+    sizes = []
+    for n_rows in (3000, 30_000):
+        x, y = numeric_table(n_rows)
+        TreeMLPRegressor(**SMALL | {"max_epochs": 1}).fit(x, y).save(tmp_path / "model")
+        sizes.append((tmp_path / "model").stat().st_size)
+    assert sizes[1] < sizes[0] + 500  # a few more bins, up to their limit
+
+
+@pytest.mark.parametrize("n_classes", [0, 2, 3])
+def test_is_never_worse_than_the_users_forest_on_unseen_rows(n_classes, tmp_path):
+    frame, y = as_categories(FRAME), classes(Y, n_classes) if n_classes else Y + 100
+    forest = (xgb.XGBClassifier if n_classes else xgb.XGBRegressor)(
+        n_estimators=30, max_depth=3, enable_categorical=True
+    ).fit(frame[:400], y[:400])
+    cls = TreeMLPClassifier if n_classes else TreeMLPRegressor
+    # One timid epoch leaves the network far behind the forest.
+    model = clone(cls(forest=FrozenEstimator(forest), n_members=2, width=8, max_epochs=1))
+    with pytest.raises(ValueError, match="Pass eval_set"):
+        model.fit(frame[:400], y[:400])
+    model.fit(frame[:400], y[:400], eval_set=[(frame[400:], y[400:])]).save(tmp_path / "model")
+
+    def loss(model):
+        if n_classes:
+            return log_loss(y[400:], model.predict_proba(frame[400:]))
+        return mean_squared_error(y[400:], model.predict(frame[400:]))
+
+    assert loss(torchhdr.load(tmp_path / "model")) == loss(model) <= loss(forest) * (1 + 1e-4)
+
+
+def test_eval_set_alone_decides_stopping_and_intervals():
+    model = TreeMLPRegressor(**SMALL).fit(FRAME[:400], Y[:400], eval_set=(FRAME[400:], -Y[400:]))
+    errors = np.abs(model.predict(FRAME[400:]) + Y[400:])
+    assert model.held_out_metrics_["mae"] == pytest.approx(errors.mean(), 1e-4)
+    low, high = model.predict_interval(FRAME[400:]).T
+    assert np.mean((low <= -Y[400:]) & (-Y[400:] <= high)) == pytest.approx(0.9, abs=0.01)

@@ -37,3 +37,20 @@ def test_sinkhorn_config_trains_and_reloads(tmp_path, monkeypatch):
     x = model.encode(mixed_frame(seed=1)[0])
     assert x.isnan().any()
     assert model(x).equal(fitted.model(x))
+
+
+def test_calibration_config_calibrates_a_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["torchhdr"])
+    frame, y = mixed_frame()
+    frame.assign(y=y > 2).to_csv("table.csv", index=False)
+    options = ["--data.table=table.csv", "--data.target=y", "--trainer.accelerator=cpu"]
+    brief = ["--data.val_fraction=0.1", "--model.width=16", "--trainer.max_epochs=1"]
+    trained = main(["fit", f"--config={CONFIGS}/tree_mlp.yaml", *options, *brief])
+    options.insert(0, f"--config={CONFIGS}/calibration.yaml")
+    weights = trained.trainer.checkpoint_callback.best_model_path
+    saver = main(["fit", *options, f"--model.weights={weights}"]).trainer.checkpoint_callback
+    tested = main(["test", *options, f"--ckpt_path={saver.best_model_path}"])
+    assert tested.model.module.predict(frame).equal(trained.model.predict(frame))
+    scores = tested.trainer.callback_metrics
+    assert scores["test_log_loss"] < scores["test_log_loss_before"]

@@ -4,7 +4,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.data import mixed_frame
-from tests.lightning.test_tree_mlp import SMALL, make_trainer
+from tests.lightning.common import SMALL, make_trainer
 from torchhdr import SinkhornLayer
 from torchhdr.impute.masks import mcar
 from torchhdr.lightning import SinkhornImputation, TableDataModule, TreeMLP
@@ -70,3 +70,22 @@ def test_tree_mlp_tells_its_imputation_layer_of_a_tables_categories():
     make_trainer(1).fit(model, TableDataModule(frame.assign(y=y), "y"))
     assert set(model.input_module(model.encode(frame))[:, 1].tolist()) == set(range(6))
     assert model.network.codes.categorical.tolist() == [1]
+
+
+@pytest.mark.parametrize("inside_tree_mlp", [False, True])
+def test_resumed_run_keeps_its_bank(inside_tree_mlp, tmp_path, monkeypatch):
+    def build():
+        if inside_tree_mlp:
+            return TreeMLP("regression", input_module=SinkhornLayer(4), **SMALL)
+        return SinkhornImputation()
+
+    first, resumed, trainer = build(), build(), make_trainer(1)
+    trainer.fit(first, loader(X, Y))
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    monkeypatch.setattr(SinkhornLayer, "fit", None)
+    trainer = make_trainer(2)
+    trainer.fit(resumed, loader(X, Y), ckpt_path=tmp_path / "a.ckpt", weights_only=True)
+    layers = [model.input_module if inside_tree_mlp else model.layer for model in (first, resumed)]
+    assert trainer.global_step == 8
+    assert torch.equal(layers[0].bank_ids, layers[1].bank_ids)
+    assert not torch.equal(layers[0](X), layers[1](X))

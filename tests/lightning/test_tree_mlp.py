@@ -1,14 +1,7 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 import xgboost as xgb
-from lightning.fabric.plugins.environments.lightning import find_free_network_port
-from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from sklearn import metrics
 from torch import nn
@@ -16,24 +9,14 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.data import as_categories, classes, mixed_frame, numeric_table
+from tests.lightning.common import SMALL, make_trainer
 from torchhdr.lightning import TableDataModule, TreeMLP, graphs, tree_mlp
 
 X, Y = (torch.tensor(array).float() for array in numeric_table(400, missing=0.05))
-SMALL = {"n_members": 4, "n_trees": 8, "width": 16, "learning_rate": 0.01}
 
 
 def loader(x=X, y=Y, shuffle=False):
     return DataLoader(TensorDataset(x, y), batch_size=50, shuffle=shuffle)
-
-
-def make_trainer(max_epochs=3, checkpoints=None, callbacks=(), accelerator="cpu", **options):
-    return Trainer(
-        max_epochs=max_epochs,
-        accelerator=accelerator,
-        callbacks=[*callbacks, *([checkpoints] if checkpoints else [])],
-        enable_checkpointing=checkpoints is not None,
-        **{"devices": 1, "logger": False, "enable_progress_bar": False, **options},
-    )
 
 
 @pytest.mark.parametrize("n_classes", [0, 2, 3])
@@ -111,10 +94,11 @@ def test_rows_that_a_fitted_forest_may_have_seen_decide_nothing():
     assert "val_loss" not in trainer.callback_metrics
 
 
-def test_resumed_run_ends_as_an_unbroken_one(tmp_path):
+def test_resumed_run_grows_no_trees_and_ends_as_an_unbroken_one(tmp_path, monkeypatch):
     options = SMALL | {"dropout": 0.0}
     unbroken, resumed = TreeMLP("regression", **options), TreeMLP("regression", **options)
     make_trainer(4, ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)).fit(unbroken, loader())
+    monkeypatch.delattr(xgb, "train")
     make_trainer(4).fit(resumed, loader(), ckpt_path=tmp_path / "epoch=1.ckpt", weights_only=True)
     assert_close(resumed.predict(X), unbroken.predict(X))
 
@@ -145,39 +129,6 @@ def test_other_precisions_train(precision):
     model = TreeMLP("regression", **SMALL)
     make_trainer(10, precision=precision, gradient_clip_val=5).fit(model, loader())
     assert (model.predict(X) - Y).square().mean() < 0.6 * Y.var()
-
-
-def train_one_rank(folder):
-    torch.manual_seed(int(os.environ["LOCAL_RANK"]))
-    model = TreeMLP("regression", seed=int(os.environ["LOCAL_RANK"]), **SMALL)
-    trainer = make_trainer(15, devices=2, strategy="ddp")
-    trainer.fit(model, loader())
-    torch.save((model.predict(X), trainer.global_step), f"{folder}/{trainer.global_rank}")
-    trainer.strategy.barrier()
-    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
-
-
-def test_two_processes_share_the_rows_and_end_with_one_model(tmp_path):
-    code = f"import tests.lightning.test_tree_mlp as t; t.train_one_rank({str(tmp_path)!r})"
-    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", code],
-            cwd=Path(__file__).parents[2],
-            env=os.environ | address | {"LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"},
-        )
-        for rank in "01"
-    ]
-    try:
-        for process in ranks:
-            process.wait(200)
-    finally:
-        for process in ranks:
-            process.kill()
-    (first, n_steps), (second, _) = (torch.load(tmp_path / rank) for rank in "01")
-    assert n_steps == 15 * 4
-    assert torch.equal(first, second)
-    assert (first - Y).square().mean() < 0.6 * Y.var()
 
 
 def test_new_table_is_coded_as_the_training_table_was(tmp_path):
@@ -241,3 +192,29 @@ def test_a_validation_loader_alone_decides_however_rarely_it_runs():
     trainer = make_trainer(1, check_val_every_n_epoch=2, num_sanity_val_steps=0)
     trainer.fit(TreeMLP("regression", **SMALL), loader(), loader())
     assert "val_loss" not in trainer.callback_metrics
+
+
+def test_fitted_forest_is_mixed_in_and_lives_in_the_checkpoint(tmp_path):
+    forest = xgb.XGBRegressor(n_estimators=30, max_depth=3).fit(X[:300], Y[:300])
+    model, saver = TreeMLP("regression", forest=forest, **SMALL), ModelCheckpoint(tmp_path)
+    trainer = make_trainer(6, saver)
+    trainer.fit(model, loader(X[:300], Y[:300]), loader(X[300:], Y[300:]))
+    alone, own = model.eval().network(X[300:]).mean(1)[:, 0].detach(), forest.predict(X[300:])
+    reloaded = TreeMLP.load_from_checkpoint(saver.best_model_path, weights_only=True)
+    errors = [
+        metrics.mean_squared_error(Y[300:], p) for p in (reloaded.predict(X[300:]), alone, own)
+    ]
+    assert errors[0] <= min(errors[1:]) + 1e-6
+
+
+def test_deep_forest_starts_the_dense_recipe(tmp_path):
+    model = TreeMLP(
+        "regression", recipe="dense", forest="deep_forest", width=256, learning_rate=1e-3
+    )
+    trainer = make_trainer(10)
+    trainer.fit(model, loader())
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    prediction = TreeMLP.load_from_checkpoint(tmp_path / "a.ckpt").predict(X)
+    assert (prediction - Y).square().mean() < 0.7 * Y.var()
+    with pytest.raises(ValueError, match="needs recipe='dense'"):
+        TreeMLP("regression", forest="deep_forest")

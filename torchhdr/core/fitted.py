@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -23,6 +24,11 @@ class FittedModule(nn.Module):
         """Declare buffers that fitting or loading will fill."""
         for name in names:
             self.register_buffer(name, torch.empty(0, dtype=dtype))
+
+    def register_optional(self, name: str, build: Callable[[], nn.Module]) -> None:
+        """Declare a submodule that is None unless fitting sets it, or a loaded state has it."""
+        setattr(self, name, None)
+        self.register_load_state_dict_pre_hook(partial(_match_optional, name, build))
 
 
 class StatefulModule(FittedModule):
@@ -53,6 +59,16 @@ class FixedDtypeModule(FittedModule):
             return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
         return super()._apply(move, recurse)
+
+
+def _match_optional(
+    name: str, build: Callable[[], nn.Module], owner: nn.Module, state: Any, prefix: str, *_: Any
+) -> None:
+    if not any(key.startswith(f"{prefix}{name}.") for key in state):
+        setattr(owner, name, None)
+    elif getattr(owner, name) is None:
+        like = next(owner.parameters(), torch.empty(0))
+        setattr(owner, name, build().to(like).train(owner.training))
 
 
 def _resize_to_state(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:

@@ -11,7 +11,7 @@ import safetensors.torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
+from torch import Tensor, nn
 
 import torchhdr
 from torchhdr.core.files import StrPath, write_atomically
@@ -51,6 +51,10 @@ class SavedEstimator(BaseEstimator):
         """Undo :meth:`_export`."""
         raise NotImplementedError
 
+    def _as_module(self) -> nn.Module:
+        """Give what maps encoded rows to the estimator's answers, for export."""
+        raise TypeError(f"{type(self).__name__} cannot be exported. Keep it with save and load.")
+
     def _describe(self, state: dict[str, Any]) -> dict[str, Any]:
         """Join how the table is encoded to the model's own state."""
         return {"schema": self.schema_.to_dict(), "state": state}
@@ -83,6 +87,8 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, np.random.RandomState):
         return None
+    if hasattr(value, "predict"):  # a fitted forest, of which the tensors hold all that is needed
+        return "fitted"
     return list(value) if isinstance(value, set | frozenset | range) else str(value)
 
 

@@ -44,13 +44,22 @@ class SupervisedEstimator(SavedEstimator):
         raise NotImplementedError
 
     def _read(
-        self, X: Any, y: Any, sample_weight: Any = None, *, more: bool = False, classes: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        more: bool = False,
+        classes: Any = None,
+        schema: Schema | None = None,
+        targets: list[Target] | None = None,
     ) -> Examples:
         """Check and encode training rows, leaving out those of weight 0.
 
         Args:
             more: Whether to keep a fitted estimator's encoding, as ``partial_fit`` does.
             classes: Every class, if these rows may lack some.
+            schema, targets: How to encode, if that is settled already.
         """
         frame = as_frame(X)
         columns = target_columns(y, len(frame), several=self._several_targets)
@@ -61,11 +70,10 @@ class SupervisedEstimator(SavedEstimator):
             weight = weight[weight > 0]
         if more and hasattr(self, "schema_"):
             schema, targets = self.schema_, self.targets_
-            if len(columns) != len(targets):
-                raise ValueError(f"y has {len(columns)} columns, but had {len(targets)} before.")
-        else:
-            schema = infer_schema(frame, getattr(self, "categorical", None))
-            targets = self._describe_targets(columns, classes)
+        schema = schema or infer_schema(frame, getattr(self, "categorical", None))
+        targets = targets or self._describe_targets(columns, classes)
+        if len(columns) != len(targets):
+            raise ValueError(f"y has {len(columns)} columns, but had {len(targets)} before.")
         encoded = [target.encode(cells) for target, cells in zip(targets, columns, strict=True)]
         x = schema.encode_finite(frame, np.float64)
         return Examples(x, np.stack(encoded, 1), weight, schema, targets)

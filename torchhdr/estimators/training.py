@@ -1,12 +1,9 @@
 """Running Lightning on an estimator's behalf, quietly and without side effects."""
 
-import logging
 import signal
 import threading
 import time
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +12,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from rich import progress
 from rich.console import Console
 from torch.utils.data import DataLoader
+
+from torchhdr.core.logs import quietly
 
 
 class _Deadline(Callback):
@@ -54,25 +53,10 @@ class _Watcher(Callback):
             self.history.append(metrics)
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            # Its advice is for those who set up the Trainer, and these users did not.
-            warnings.filterwarnings("ignore", module="lightning")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
-
-
 def train(
     module: LightningModule,
     loader: DataLoader[Any],
+    validation: DataLoader[Any] | None,
     *,
     device: torch.device,
     max_epochs: int,
@@ -97,7 +81,7 @@ def train(
     watcher, on_interrupt = _Watcher(bar), signal.getsignal(signal.SIGINT)
     gpus = [device.index or 0] if device.type == "cuda" else []
     with (
-        _quiet(),
+        quietly("lightning.pytorch", "lightning.fabric"),
         torch.random.fork_rng(gpus),
         torch.enable_grad(),
         bar if show_progress else nullcontext(),
@@ -112,13 +96,14 @@ def train(
             callbacks=[watcher] if deadline is None else [watcher, _Deadline(deadline)],
             # A fit inside a cluster job is still one process.
             plugins=[LightningEnvironment()],
+            num_sanity_val_steps=0,
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
         try:
-            trainer.fit(module, loader)
+            trainer.fit(module, loader, validation)
         except SystemExit as error:  # Lightning's answer to Ctrl-C
             if isinstance(error.__context__, KeyboardInterrupt):
                 raise KeyboardInterrupt from None

@@ -2,20 +2,29 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
+from sklearn.frozen import FrozenEstimator
 from torch import Tensor
 
-from torchhdr.core.checks import check_choice, check_positive
+from torchhdr.calibrate.calibrator import SMPCalibrator
+from torchhdr.calibrate.ensemble import EnsemblePredictor
+from torchhdr.core.checks import check_positive
 from torchhdr.estimators.inputs import draw_seed, resolve_device
-from torchhdr.estimators.supervised import Classifier, Regressor, SupervisedEstimator
-from torchhdr.trees.grow import FOREST_KINDS, ForestKind
+from torchhdr.estimators.supervised import Classifier, Examples, Regressor, SupervisedEstimator
+from torchhdr.trees.ensemble import Ensemble
+from torchhdr.trees.forest import Cascade
+from torchhdr.trees.readers import read_cascade
 from torchhdr.trees.recipes import RECIPES, Recipe
 
+if TYPE_CHECKING:
+    from torchhdr.lightning.batches import Rows
+
+_SCORING_BATCH = 512
 _MODULE_OPTIONS = (
-    *("recipe", "forest", "n_members", "n_trees", "depth", "width", "dropout"),
+    *("recipe", "n_members", "n_trees", "depth", "width", "dropout"),
     *("learning_rate", "patience"),
 )
 
@@ -27,7 +36,7 @@ class _TreeMLPEstimator(SupervisedEstimator):
         self,
         *,
         recipe: Recipe = "ensemble",
-        forest: ForestKind = "xgboost",
+        forest: Any = "xgboost",
         categorical: Sequence[str | int] | None = None,
         n_members: int | None = None,
         n_trees: int | None = None,
@@ -62,46 +71,44 @@ class _TreeMLPEstimator(SupervisedEstimator):
         self.max_epochs, self.patience, self.time_limit = max_epochs, patience, time_limit
         self.device, self.progress_bar, self.random_state = device, progress_bar, random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Grow the forests, and train until the held-out loss stops falling.
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
+        """Grow the forests, train until the held-out loss stops falling, and calibrate.
 
         Args:
             X: A data frame, array or tensor. Text columns and NaN are taken as they are.
             y: The targets.
             sample_weight: A weight for each row. Rows of weight 0 are left out.
+            eval_set: A pair ``(X, y)`` of other rows, to decide stopping and calibration.
+                Without it, members hold out training rows. A fitted ``forest`` needs one
+                that it never saw; the model is then never worse than the forest on those rows.
         """
         started = time.monotonic()
         # Importing Lightning takes seconds, and loading and predicting do without it.
         from torchhdr.estimators.training import train
-        from torchhdr.lightning.batches import Rows, load_rows
+        from torchhdr.lightning.batches import load_rows
         from torchhdr.lightning.tree_mlp import TreeMLP
 
-        check_choice("forest", self.forest, FOREST_KINDS)
         check_positive(
             max_epochs=self.max_epochs, batch_size=self.batch_size, time_limit=self.time_limit
         )
-        device, examples = resolve_device(self.device), self._read(X, y, sample_weight)
-        x, encoded, weight, schema, targets = examples
-        task = targets[0].task
+        device, source = resolve_device(self.device), self._read_forest(eval_set)
+        examples = self._read(X, y, sample_weight, schema=source and source.columns.schema_for(X))
+        schema, targets = examples.schema, examples.targets
+        task, seed = targets[0].task, draw_seed(self.random_state)
         # Centring in float64 keeps a target such as a timestamp precise in float32.
-        offset = encoded.mean(0) if task == "regression" else np.zeros(1)
-
-        seed = draw_seed(self.random_state)
+        offset = examples.y.mean(0) if task == "regression" and not source else np.zeros(1)
         options = {name: getattr(self, name) for name in _MODULE_OPTIONS}
-        n_classes = len(targets[0].classes) or None
+        options |= {"forest": source or self.forest, "n_classes": len(targets[0].classes) or None}
         with torch.inference_mode(False):
-            rows = Rows(
-                torch.from_numpy(x).float(),
-                torch.from_numpy(encoded - offset).float(),
-                torch.arange(len(x)),
-                None if weight is None else torch.from_numpy(weight / weight.mean()).float(),
-            )
-            module = TreeMLP(
-                task, categorical=schema.categorical, n_classes=n_classes, seed=seed, **options
-            )
+            rows, judges = _as_rows(examples, offset), None
+            if eval_set is not None:
+                others = self._read(*_as_pair(eval_set), schema=schema, targets=targets)
+                judges = _as_rows(others, offset)
+            module = TreeMLP(task, categorical=schema.categorical, seed=seed, **options)
             history = train(
                 module,
                 load_rows(rows, self.batch_size, shuffle=True),
+                judges and load_rows(judges, _SCORING_BATCH, shuffle=False),
                 device=device,
                 max_epochs=self.max_epochs,
                 deadline=self.time_limit and started + self.time_limit,
@@ -109,10 +116,36 @@ class _TreeMLPEstimator(SupervisedEstimator):
                 seed=seed,
             )
             module.zero_grad()
-            self.network_ = module.network.to(device).eval()
-        self.history_, self._offset = history, offset
+            predictor = (
+                EnsemblePredictor(module.network, torch.from_numpy(offset)).to(device).eval()
+            )
+            if judges is not None:
+                predictor.calibrate_on_new_rows(judges.x.to(device), judges.target.to(device))
+            elif source is None:
+                predictor.calibrate_on_held_out_rows(*rows.to(device))
+        self._predictor, self.history_ = predictor, history
         self._remember(examples)
         return self
+
+    def _read_forest(self, eval_set: Any) -> Cascade | None:
+        if self.forest == "fitted":
+            raise ValueError("A loaded model cannot refit its forest. Set forest again.")
+        if isinstance(self.forest, str):
+            return None
+        # Cloning, as in a grid search, would unfit a forest that is not frozen.
+        frozen = isinstance(self.forest, FrozenEstimator)
+        source = read_cascade(self.forest.estimator if frozen else self.forest)
+        if eval_set is None and self.patience is not None:
+            raise ValueError(
+                "A fitted forest may have seen any training row, so none can decide when to stop. "
+                "Pass eval_set=(X, y) with rows that it never saw, or patience=None and max_epochs."
+            )
+        return source
+
+    @property
+    def network_(self) -> Ensemble:
+        """The trained network. It predicts the targets less their means, before calibration."""
+        return self._predictor.network
 
     @property
     def held_out_metrics_(self) -> dict[str, float]:
@@ -123,34 +156,80 @@ class _TreeMLPEstimator(SupervisedEstimator):
 
     def _predict(self, x: np.ndarray) -> np.ndarray:
         rows = torch.from_numpy(x).to(self.network_.target_mean)
-        return self.network_.predict(rows).double().numpy(force=True) + self._offset
+        return self._predictor.predict(rows).double().numpy(force=True)
+
+    def _as_module(self) -> EnsemblePredictor:
+        return self._predictor
 
     def _export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        return self.network_.state_dict(), {
+        # The network's tensors keep their own names, so that a ForestMLP can load them.
+        state = self._predictor.state_dict()
+        return {name.removeprefix("network."): tensor for name, tensor in state.items()}, {
             "network": next(k for k, r in RECIPES.items() if r.network is type(self.network_)),
-            "offset": self._offset,
+            "offset": self._predictor.offset,
             "history": self.history_,
         }
 
     def _restore(self, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
-        self.network_ = RECIPES[state["network"]].network().eval()
-        self.network_.load_state_dict(tensors)
+        offset = torch.tensor(state["offset"], dtype=torch.float64)
+        self._predictor = EnsemblePredictor(RECIPES[state["network"]].network(), offset).eval()
+        own = ("calibrator.", "bands.")
+        self._predictor.load_state_dict(
+            {n if n.startswith(own) else f"network.{n}": tensor for n, tensor in tensors.items()}
+        )
         self.history_ = state["history"]
-        self._offset = np.array(state["offset"])
+
+
+def _as_rows(examples: Examples, offset: np.ndarray) -> "Rows":
+    from torchhdr.lightning.batches import Rows
+
+    x, y, weight = examples[:3]
+    return Rows(
+        torch.from_numpy(x).float(),
+        torch.from_numpy(y - offset).float(),
+        torch.arange(len(x)),
+        None if weight is None else torch.from_numpy(weight / weight.mean()).float(),
+    )
+
+
+def _as_pair(eval_set: Any) -> Sequence[Any]:
+    # XGBoost's users write a list of one pair.
+    pair = eval_set[0] if isinstance(eval_set, list) and len(eval_set) == 1 else eval_set
+    if not isinstance(pair, Sequence) or len(pair) != 2 or isinstance(pair[0], tuple):
+        raise ValueError("eval_set must be one pair (X, y).")
+    if not len(pair[1]):
+        raise ValueError("eval_set has no rows.")
+    return pair
 
 
 class TreeMLPRegressor(Regressor, _TreeMLPEstimator):
     """Regression by an MLP initialized from trees, for one target or several.
 
     Attributes:
-        network_: The trained :class:`ForestMLP`, or dense network. It predicts the targets
-            less their training means.
         schema_: The kind of each column, and the levels of each category.
         history_: The held-out metrics after each epoch.
     """
 
     _several_targets = True
 
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
+        """Give lower and upper ends, along a last axis of 2, from the held-out errors.
+
+        About ``coverage`` of new rows fall inside, on average over rows like the held-out ones.
+        """
+        values, bands = self._predict(self._encode(X)), self._predictor.bands
+        if bands is None:
+            raise ValueError("No row was held out to size intervals. Fit again, with an eval_set.")
+        half = (
+            bands(torch.from_numpy(values) - self._predictor.offset.cpu(), coverage).cpu().numpy()
+        )
+        return self._like_target(np.stack([values - half, values + half], -1))
+
 
 class TreeMLPClassifier(Classifier, _TreeMLPEstimator):
     """Classification by an MLP initialized from trees; attributes as in the regressor."""
+
+    @property
+    def calibrator_(self) -> SMPCalibrator | None:
+        """What calibrates the probabilities; None if that did not help on the held-out rows."""
+        return self._predictor.calibrator

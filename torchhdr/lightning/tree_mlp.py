@@ -1,5 +1,6 @@
 """Training a tree-initialized MLP with Lightning."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,18 +13,21 @@ from torch import Tensor, nn
 from torchhdr.core.checks import check_choice, check_positive
 from torchhdr.core.fitted import evaluating
 from torchhdr.core.tasks import TASKS, Task
+from torchhdr.forests.deep import grow_cascade
 from torchhdr.impute.base import ImputationLayer
 from torchhdr.lightning.averaging import AveragedModule
 from torchhdr.lightning.batches import Rows
 from torchhdr.lightning.graphs import GraphedLoss, can_replay
 from torchhdr.lightning.scores import Scores
 from torchhdr.lightning.table_module import TableModule
-from torchhdr.trees.forest import Forest
-from torchhdr.trees.grow import FOREST_KINDS
-from torchhdr.trees.readers import read_forest
+from torchhdr.trees.floor import SHARES, ForestFloor
+from torchhdr.trees.forest import Cascade
+from torchhdr.trees.network import TreeNetwork
+from torchhdr.trees.readers import read_cascade
 from torchhdr.trees.recipes import RECIPES, Recipe
 
 _FITTED = "fitted"  # stands for the user's model among the hyperparameters
+_N_PROBES = 64
 
 
 class TreeMLP(AveragedModule, TableModule):
@@ -40,7 +44,9 @@ class TreeMLP(AveragedModule, TableModule):
             for that network with ReLU units and no trees.
         forest: "xgboost" or "random_forest" to grow one, or a fitted model for
             :meth:`TreeNetwork.from_model`. A fitted model may have seen any training row, so
-            only a validation loader can then stop training early.
+            only a validation loader can then stop training early. Predictions are then mixed
+            with the forest's, so that they are never worse on those rows. With the dense
+            recipe, it may also be "deep_forest".
         categorical: The columns of ``x`` that hold category codes; known to a TableDataModule.
         n_classes: If None, the largest label plus one.
         n_members, n_trees, depth, width, dropout: As in :meth:`ForestMLP.from_data`.
@@ -83,17 +89,20 @@ class TreeMLP(AveragedModule, TableModule):
             check_choice("task", task, TASKS)
         super().__init__(average_decay=RECIPES[recipe].average_decay, patience=patience)
         self.save_hyperparameters(ignore=["input_module"])
-        self._source: Forest | None = None
+        self._source: Cascade | None = None
         if not isinstance(forest, str):
-            self._source, forest = read_forest(forest), _FITTED
-        check_choice("forest", forest, (*FOREST_KINDS, _FITTED))
-        self.keep_plain_hyperparameters(forest=forest)
+            self._source, forest = read_cascade(forest), _FITTED
+        # As a submodule under LightningCLI, it has been handed its owner's arguments instead.
+        own = inspect.signature(TreeMLP).parameters.keys() - {"input_module"}
+        self.keep_plain_hyperparameters(**{k: v for k, v in locals().items() if k in own})
         RECIPES[recipe].check_options(self.hparams)
+        check_choice("forest", forest, (*RECIPES[recipe].forest_kinds, _FITTED))
 
         self.input_module = nn.Identity() if input_module is None else input_module
         self.network = RECIPES[recipe].network()
         self._sample: Rows | None = None
         self._scores: Scores | None = None
+        self._unmixed: list[tuple[Tensor, Tensor, Rows]] = []
         self._loss: Callable[..., Tensor] = self._network_loss
 
     @property
@@ -104,7 +113,7 @@ class TreeMLP(AveragedModule, TableModule):
 
     def forward(self, x: Tensor) -> Tensor:
         """Give values shaped like the target, or log-probabilities ``(n_rows, n_classes)``."""
-        return self.network.combine(self.network(self.input_module(x)))
+        return self.network.outputs(self.input_module(x))
 
     def predict(self, x: Any) -> Tensor:
         """Give values or probabilities for a tensor, or for a frame like the training table."""
@@ -141,13 +150,16 @@ class TreeMLP(AveragedModule, TableModule):
             _prepare_imputer(layer, sample.x, options["categorical"], options["seed"])
         layer.to(self.device)
         recipe = RECIPES[options["recipe"]]
-        network = recipe.build(
-            self._inputs(sample.x.to(self.device)).cpu(),
-            sample.target.cpu(),
-            options | {"forest": self._source or options["forest"]},
-            weight=sample.weight,
-            row_id=sample.ids(),
-        )
+        x, forest = self._inputs(sample.x.to(self.device)).cpu(), self._source or options["forest"]
+        options["forest"] = grow_cascade if forest == "deep_forest" else forest
+        network = recipe.build(x, sample.target.cpu(), options, sample.weight, sample.ids())
+        if self._source is not None and self.has_validation_rows():
+            network.floor = ForestFloor.for_outputs(
+                TreeNetwork.from_model(self._source, "cpu"),
+                x[:_N_PROBES],
+                network.predict(x[:_N_PROBES]),
+                classifies=network.task != "regression",
+            )
         self.network.load_state_dict(network.state_dict())
 
     def _inputs(self, x: Tensor) -> Tensor:
@@ -202,20 +214,40 @@ class TreeMLP(AveragedModule, TableModule):
         with self.averaged():
             held_out, scores = self.network.score_held_out(self._inputs(rows.x), rows.ids())
         if len(held_out):
-            self._update_scores(scores, rows.take(held_out))
+            rows = rows.take(held_out)
+            losses = self.network.row_losses(scores, rows.target)
+            self._update_scores(self.network.combine(scores), rows, losses)
             self._report("val")
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         """Score a batch."""
         rows = self.without_repeats(batch, batch_idx)
-        if len(rows.x):
-            self._update_scores(self.network(self.input_module(rows.x)), rows)
+        if not len(rows.x):
+            return
+        x, network = self.input_module(rows.x), self.network
+        if network.floor is not None and self.trainer.state.fn == TrainerFn.FITTING:
+            self._unmixed.append((network.combine(network(x)), network.floor.predict(x), rows))
+        else:
+            self._update_scores(network.outputs(x), rows)
 
     test_step = validation_step
 
     def on_validation_epoch_end(self) -> None:
         """Log ``val_loss`` and the task's metrics."""
+        if self._unmixed and self.network.floor is not None:
+            self._choose_share(self.network.floor)
         self._report("val")
+
+    def _choose_share(self, floor: ForestFloor) -> None:
+        batches, self._unmixed = list(zip(*self._unmixed, strict=True)), []
+        outputs, own, rows = torch.cat(batches[0]), torch.cat(batches[1]), Rows.join(batches[2])
+        losses = [
+            self.network.output_losses(floor.mix(outputs, own, s), rows.target) for s in SHARES
+        ]
+        totals = (torch.stack(losses) * (1 if rows.weight is None else rows.weight)).sum(1)
+        if not self.trainer.sanity_checking:
+            floor.share.fill_(SHARES[self.trainer.strategy.reduce(totals).argmin()])
+        self._update_scores(floor.mix(outputs, own, floor.share), rows)
 
     def on_test_epoch_end(self) -> None:
         """Log ``test_loss`` and the task's metrics."""
@@ -225,11 +257,11 @@ class TreeMLP(AveragedModule, TableModule):
         """Give values or probabilities."""
         return self.predict(Rows.of(batch).x)
 
-    def _update_scores(self, scores: Tensor, rows: Rows) -> None:
+    def _update_scores(self, outputs: Tensor, rows: Rows, losses: Tensor | None = None) -> None:
         if self._scores is None:
             self._scores = Scores(self.network.task, self.device)
-        losses = self.network.row_losses(scores, rows.target)
-        self._scores.update(self.network.combine(scores), rows.target, losses, rows.weight)
+        losses = self.network.output_losses(outputs, rows.target) if losses is None else losses
+        self._scores.update(outputs, rows.target, losses, rows.weight)
 
     def _report(self, prefix: str) -> None:
         scores, self._scores = self._scores, None

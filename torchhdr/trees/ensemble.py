@@ -11,6 +11,7 @@ from torchhdr.core.fitted import StatefulModule, evaluating
 from torchhdr.core.folds import folds_from_ids
 from torchhdr.core.scaling import observed_moments
 from torchhdr.core.tasks import Task, count_outputs, log_loss, log_probabilities
+from torchhdr.trees.floor import ForestFloor
 
 _HELD_OUT_PARTS = 8  # a member holds out an eighth of the rows, or less among more members
 
@@ -27,6 +28,14 @@ def holds_out(row_id: Tensor, n_members: int) -> Tensor:
     return (fold[:, None] == member) | (fold[:, None] == (member + 1) % n_members)
 
 
+def extrapolate(pair: Tensor, alone: Tensor, n_members: int) -> Tensor:
+    """Estimate the loss of an average of many members, from that of two and that of one.
+
+    The loss of an average of k is near ``a + b / k``, exactly so for squared error.
+    """
+    return pair - (alone - pair) * (1 - 2 / n_members)
+
+
 class Ensemble(StatefulModule):
     """One or more networks that predict the same target, side by side.
 
@@ -39,12 +48,14 @@ class Ensemble(StatefulModule):
     _settings: tuple[str, ...] = ("task", "n_features", "n_members")
     target_mean: Tensor  # shaped like one row's target; 0 for classes
     target_scale: Tensor
+    floor: ForestFloor | None
 
     def __init__(self) -> None:
         super().__init__()
         self.task: Task = "regression"
         self.n_features, self.n_members = 0, 0
         self.register_empty("target_mean", "target_scale")
+        self.register_optional("floor", ForestFloor)
 
     def _adopt_data(self, x: Tensor, y: Tensor, task: Task, n_classes: int | None) -> int:
         """Check the training data, take the target's units, and give the number of outputs."""
@@ -118,28 +129,39 @@ class Ensemble(StatefulModule):
             return ((outputs - y.to(outputs.dtype)) / self.target_scale.flatten()).square().mean(-1)
         return log_loss(outputs, y)
 
+    def output_losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Give the loss on each row of the whole ensemble's values or log-probabilities."""
+        return self._losses(outputs.reshape(len(outputs), 1, -1), y)[:, 0]
+
     def row_losses(self, scores: Tensor, y: Tensor) -> Tensor:
         """Give the whole ensemble's loss on each row, estimated if only two members scored it.
 
-        The loss of an average of k members is near ``a + b / k``, exactly so for squared
-        error. A lone member's loss turns upward long before the ensemble's does.
+        A lone member's loss turns upward long before the ensemble's does.
         """
-        together = self._losses(self.combine(scores).reshape(len(scores), 1, -1), y)[:, 0]
+        together = self.output_losses(self.combine(scores), y)
         if scores.shape[1] == self.n_members:
             return together
-        alone = self._member_losses(scores, y).mean(1)
-        return together - (alone - together) * (1 - 2 / self.n_members)
+        return extrapolate(together, self._member_losses(scores, y).mean(1), self.n_members)
 
     def combine(self, scores: Tensor) -> Tensor:
         """Average members after the link: into values, or log-probabilities of each class."""
         if self.task == "regression":
-            return scores.mean(1).view(len(scores), *self.target_mean.shape)
+            return scores.mean(1).view(scores.shape[0], *self.target_mean.shape)
         return self._each_member(scores).logsumexp(1) - math.log(scores.shape[1])
+
+    def outputs(self, x: Tensor) -> Tensor:
+        """Give the ensemble's values or log-probabilities, mixed with the floor's if it has one."""
+        outputs = self.combine(self(x))
+        return outputs if self.floor is None else self.floor(x, outputs)
+
+    def predict_outputs(self, x: Tensor) -> Tensor:
+        """Give :meth:`outputs` without dropout or gradients, in bounded memory."""
+        with evaluating(self):
+            return torch.cat([self.outputs(rows) for rows in self._chunks(x)])
 
     def predict(self, x: Tensor) -> Tensor:
         """Give values, or probabilities ``(n_rows, n_classes)``, in bounded memory."""
-        with evaluating(self):
-            outputs = torch.cat([self.combine(self(rows)) for rows in self._chunks(x)])
+        outputs = self.predict_outputs(x)
         return outputs if self.task == "regression" else outputs.exp()
 
     def score_held_out(self, x: Tensor, row_id: Tensor) -> tuple[Tensor, Tensor]:

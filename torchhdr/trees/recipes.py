@@ -9,6 +9,7 @@ from torch import Tensor
 from torchhdr.trees.dense_mlp import DenseMLP
 from torchhdr.trees.ensemble import Ensemble
 from torchhdr.trees.forest_mlp import ForestMLP
+from torchhdr.trees.grow import FOREST_KINDS
 
 Recipe = Literal["ensemble", "dense", "random"]
 
@@ -22,12 +23,17 @@ class _Recipe:
     sizes: tuple[str, ...]  # the options that apply
     average_decay: float
     has_trees: bool = True
+    forest_kinds: tuple[str, ...] = FOREST_KINDS
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         """Raise if an option is set that would have no effect."""
         idle = [name for name in _SIZES if options[name] is not None and name not in self.sizes]
         if not self.has_trees and options["forest"] != "xgboost":
             idle.append("forest")
+        if options["forest"] == "deep_forest" and "deep_forest" not in self.forest_kinds:
+            raise ValueError(
+                "forest='deep_forest' needs recipe='dense', which has the layers for it."
+            )
         if idle:
             raise ValueError(f"{idle} cannot be set with recipe={options['recipe']!r}.")
 
@@ -47,6 +53,11 @@ class _Recipe:
 
 RECIPES = {
     "ensemble": _Recipe(ForestMLP, _SIZES, average_decay=0.99),
-    "dense": _Recipe(DenseMLP, ("n_trees", "depth", "width"), average_decay=0.0),
+    "dense": _Recipe(
+        DenseMLP,
+        ("n_trees", "depth", "width"),
+        average_decay=0.0,
+        forest_kinds=(*FOREST_KINDS, "deep_forest"),
+    ),
     "random": _Recipe(DenseMLP, ("width",), average_decay=0.0, has_trees=False),
 }

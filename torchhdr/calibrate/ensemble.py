@@ -1,0 +1,111 @@
+"""Calibrating a trained tree ensemble on the rows that it held out."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchhdr.calibrate.calibrator import SMPCalibrator
+from torchhdr.calibrate.intervals import ErrorBands
+from torchhdr.core.fitted import FittedModule
+from torchhdr.core.tasks import log_loss
+from torchhdr.trees.ensemble import Ensemble, extrapolate
+
+# Fitting one or two parameters gains 1 on average by chance, and this once in 20 times.
+_MIN_TOTAL_GAIN = 3.0
+_MAX_ROWS = 100_000
+
+
+class EnsemblePredictor(FittedModule):
+    """A trained network, with what held-out rows have taught: a calibrator, or error bands.
+
+    Neither grows with the table, nor holds any row.
+
+    Shape:
+        input: ``(n_rows, n_features)``
+        output: probabilities, or values ``(n_rows, n_targets)`` in float64
+    """
+
+    calibrator: SMPCalibrator | None
+    bands: ErrorBands | None
+    offset: Tensor  # added to the network's values
+
+    def __init__(self, network: Ensemble, offset: Tensor) -> None:
+        super().__init__()
+        self.network = network
+        self.register_buffer("offset", offset, persistent=False)
+        self.register_optional("calibrator", SMPCalibrator)
+        self.register_optional("bands", ErrorBands)
+
+    def calibrate_on_new_rows(self, x: Tensor, y: Tensor) -> None:
+        """Learn from rows that no member saw."""
+        outputs, weight = self.network.predict_outputs(x), torch.ones_like(x[:, 0])
+        self._calibrate(_HeldOut(outputs, [], self.network.n_members, y, weight))
+
+    def calibrate_on_held_out_rows(
+        self, x: Tensor, y: Tensor, row_id: Tensor, weight: Tensor | None
+    ) -> None:
+        """Learn from those of the training rows that some members held out."""
+        network = self.network
+        drawn = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_MAX_ROWS]
+        drawn = drawn.to(x.device)
+        judged, scores = network.score_held_out(x[drawn], row_id[drawn])
+        if len(rows := drawn[judged]):
+            alone = [network.combine(member) for member in scores.split(1, 1)]
+            weight = torch.ones_like(x[:, 0]) if weight is None else weight
+            together = network.combine(scores)
+            self._calibrate(_HeldOut(together, alone, network.n_members, y[rows], weight[rows]))
+
+    def _calibrate(self, rows: "_HeldOut") -> None:
+        if self.network.task == "regression":
+            self.bands = _fit_bands(rows)
+        else:
+            self.calibrator = _fit_calibrator(rows)
+
+    def _finish(self, outputs: Tensor) -> Tensor:
+        if self.network.task == "regression":
+            return outputs.double() + self.offset
+        return (outputs if self.calibrator is None else self.calibrator(outputs)).exp()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._finish(self.network.outputs(x))
+
+    def predict(self, x: Tensor) -> Tensor:
+        """Do the same without gradients, in bounded memory."""
+        return self._finish(self.network.predict_outputs(x))
+
+
+class _HeldOut(NamedTuple):
+    """Values or log-probabilities of rows, from members that never saw them."""
+
+    together: Tensor
+    alone: list[Tensor]  # each one's own, unless the whole ensemble answered
+    n_members: int
+    y: Tensor
+    weight: Tensor
+
+    def estimate(self, losses: list[Tensor]) -> Tensor:
+        """Give the ensemble's losses, from those of ``together`` and then of each ``alone``."""
+        if len(self.alone) < 2:
+            return losses[0]
+        return extrapolate(losses[0], torch.stack(losses[1:]).mean(0), self.n_members)
+
+
+def _fit_calibrator(rows: _HeldOut) -> SMPCalibrator | None:
+    """Give a calibrator only if it lowers the ensemble's log loss by more than chance would."""
+    calibrator = SMPCalibrator().fit(rows.together, rows.y, rows.weight)
+    outputs, labels = [rows.together, *rows.alone], rows.y.view(-1, 1)
+    gains = rows.estimate([log_loss(o, labels) - log_loss(calibrator(o), labels) for o in outputs])
+    # Uneven weights leave fewer effective rows.
+    total = (gains * rows.weight).sum() * rows.weight.sum() / rows.weight.square().sum()
+    return calibrator if total > _MIN_TOTAL_GAIN else None
+
+
+def _fit_bands(rows: _HeldOut) -> ErrorBands:
+    errors = [
+        (o.double() - rows.y.view_as(o)).view(len(o), -1) for o in (rows.together, *rows.alone)
+    ]
+    squares = [error.square().mean(0) for error in errors]
+    # The whole ensemble errs less than the two members that judged a row.
+    shrink = (rows.estimate(squares) / squares[0]).nan_to_num(1.0).clamp(0.5, 1).sqrt()
+    return ErrorBands().fit(rows.together.view_as(errors[0]), shrink * errors[0])
