@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 Kind = Literal["number", "category", "date", "ignored"]
 
 MAX_LEVELS = 10_000
+_FEW_ROWS = 32
 
 # Spellings of missing, in lower case. The second kind may be a real level of a category.
 MISSING_TEXT = ("", "?", "n/a", "nan", "null", "<na>", "\\n", "#n/a", "#div/0!", "#value!", "#ref!")
@@ -55,9 +57,8 @@ def as_frame(table: Any) -> pd.DataFrame:
 
 def column_names(frame: pd.DataFrame) -> list[str] | None:
     """Give the frame's column names, or None where they are just positions."""
-    if list(frame.columns) == list(range(frame.shape[1])):
-        return None
-    return [str(label) for label in frame.columns]
+    labels = frame.columns.tolist()
+    return None if labels == list(range(len(labels))) else [str(label) for label in labels]
 
 
 def level_name(value: Any) -> str:
@@ -105,6 +106,15 @@ class Column:
     def _code(self, value: Any) -> float:
         name = level_name(value)
         return self._codes.get(name if self.strict or name in self._codes else name.strip(), np.nan)
+
+    def read_plain(self, value: Any) -> float | None:
+        """Encode one cell without pandas, if it is of the usual type; or else give None."""
+        kind = type(value)
+        if value is None or (kind is float and math.isnan(value)):
+            return math.nan
+        if self.kind == "category" and kind in (str, int, bool):
+            return self._code(value)
+        return value if self.kind == "number" and kind in (float, int) else None
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         """Give numbers, codes or days since 1970; NaN where missing or of an unseen level."""
@@ -157,24 +167,26 @@ class Schema:
     def select(self, table: Any) -> list[pd.Series]:
         """Find the cells of each feature."""
         frame = as_frame(table)
+        return [frame.iloc[:, position] for position in self._positions(frame)]
+
+    def _positions(self, frame: pd.DataFrame) -> list[int]:
         names = column_names(frame)
         if self.named and names is not None:
             check_distinct(names)
-            labels = dict(zip(names, frame.columns, strict=True))
-            absent = [column.name for column in self.features if column.name not in labels]
+            found = {name: position for position, name in enumerate(names)}
+            absent = [column.name for column in self.features if column.name not in found]
             if absent:
                 raise ValueError(
                     f"The table lacks {absent}, which the model was trained on. "
                     "Add them; leave cells empty where values are unknown."
                 )
-            return [frame[labels[column.name]] for column in self.features]
+            return [found[column.name] for column in self.features]
         if frame.shape[1] != len(self.columns):
             raise ValueError(
                 f"X has {frame.shape[1]} features, but torchhdr is expecting "
                 f"{len(self.columns)} features as input."
             )
-        pairs = zip(self.columns, frame.items(), strict=True)
-        return [cells for column, (_, cells) in pairs if column.kind != "ignored"]
+        return [i for i, column in enumerate(self.columns) if column.kind != "ignored"]
 
     @cached_property
     def _numeric_names(self) -> list[str] | None:
@@ -191,10 +203,20 @@ class Schema:
     def encode(self, table: Any) -> np.ndarray:
         """Give the features as float64 ``(n_rows, n_features)``; maybe the table's own memory."""
         frame = as_frame(table)
+        if len(frame) <= _FEW_ROWS:
+            return self._encode_cells(frame)
         if self._is_plain(frame):
             return _as_doubles(frame)
         pairs = zip(self.features, self.select(frame), strict=True)
         return np.stack([column.encode(cells) for column, cells in pairs], axis=1)
+
+    def _encode_cells(self, frame: pd.DataFrame) -> np.ndarray:
+        """Go cell by cell: for a few rows, pandas' own cost for each column would be most."""
+        cells, columns = frame.to_numpy(object).T.tolist(), []
+        for column, i in zip(self.features, self._positions(frame), strict=True):
+            plain = [column.read_plain(value) for value in cells[i]]
+            columns.append(column.encode(frame.iloc[:, i]) if None in plain else plain)
+        return np.array(columns, np.float64).T.copy()
 
     def encode_finite(self, table: Any, dtype: type = np.float32) -> np.ndarray:
         """Give the features, and refuse values that float32 cannot hold."""
