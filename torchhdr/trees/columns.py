@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from torchhdr.core.schema import Column, Schema, as_frame, column_names, level_name
@@ -24,6 +25,7 @@ class SourceColumns:
         cut_levels: By column name, for a source that lost the end of the list: the start of
             all the level names run together, and how many there were.
         coded: The columns whose codes the source takes from each frame, having kept no levels.
+        schema: For torchhdr's own models, the whole encoding, from :meth:`Schema.to_dict`.
     """
 
     n_features: int
@@ -32,9 +34,22 @@ class SourceColumns:
     unplaced_levels: list[list[str]] = field(default_factory=list)
     cut_levels: dict[str, tuple[str, int]] = field(default_factory=dict)
     coded: list[str] = field(default_factory=list)
+    schema: dict[str, Any] | None = None
+
+    @cached_property
+    def _own_schema(self) -> Schema | None:
+        return None if self.schema is None else Schema.from_dict(self.schema)
+
+    @property
+    def recodes_arrays(self) -> bool:
+        """Whether the source encodes an array as it does a frame, instead of taking it as it is."""
+        schema = self._own_schema
+        return schema is not None and any(column.kind != "number" for column in schema.columns)
 
     def schema_for(self, table: Any) -> Schema:
         """Work out how to encode this frame as the source would."""
+        if self._own_schema is not None:
+            return self._own_schema
         frame = as_frame(table)
         names = self.names or [str(position) for position in range(self.n_features)]
         present = column_names(frame) or []

@@ -47,19 +47,13 @@ class HardSplits(FixedDtypeModule):
         """Copy the forest's splits to the device of ``codes``."""
         splits, device = cls(), codes.categorical.device
         splits.roots, splits.branches, splits.feature = (
-            torch.as_tensor(array, dtype=torch.int32, device=device)
+            torch.tensor(array, dtype=torch.int32, device=device)
             for array in (forest.roots, forest.children, forest.feature)
         )
-        splits.threshold = torch.as_tensor(forest.threshold, device=device)
-        splits.missing_right = torch.as_tensor(forest.missing_right, device=device)
+        splits.threshold = torch.tensor(forest.threshold, device=device)
+        splits.missing_right = torch.tensor(forest.missing_right, device=device)
         splits.set_start, splits.slot_right = codes.route_levels(forest)
-        counts, nodes = [], splits.roots
-        while True:
-            pairs = splits.branches.index_select(0, nodes)
-            nodes = pairs[pairs[:, 0] != nodes].flatten()
-            if not len(nodes):
-                break
-            counts.append(len(nodes) // 2)
+        counts = forest.splits_at_depth
         splits.splits_at_depth = torch.tensor(counts, dtype=torch.long, device=device)
         return splits
 
@@ -103,13 +97,16 @@ class ExactTrees(FittedModule):
         self.register_empty("group_start", dtype=torch.int32)
 
     @classmethod
-    def from_forest(cls, forest: Forest, codes: InputCodes) -> Self:
-        """Copy the forest to the device of ``codes``."""
+    def from_forest(
+        cls, forest: Forest, codes: InputCodes, dtype: torch.dtype | None = None
+    ) -> Self:
+        """Copy the forest to the device of ``codes``, with values of this or the default type."""
+        dtype = dtype or torch.get_default_dtype()
         forest = forest.select(np.argsort(forest.tree_group, kind="stable"))
         trees, device = cls(), codes.categorical.device
         trees.splits = HardSplits.from_forest(forest, codes)
         # Going through a flat copy gives the unit stride of embedding_bag's quick path.
-        value = torch.tensor(forest.value.ravel(), dtype=torch.get_default_dtype(), device=device)
+        value = torch.tensor(forest.value.ravel(), dtype=dtype, device=device)
         trees.value = nn.Parameter(value.view(forest.value.shape))
         groups = np.arange(len(forest.base) // forest.value.shape[1])
         first_trees = np.searchsorted(forest.tree_group, groups)
@@ -120,6 +117,12 @@ class ExactTrees(FittedModule):
     def activations_per_row(self) -> int:
         """How many numbers a row takes up in a forward pass."""
         return len(self.splits.roots)
+
+    def membership(self) -> Tensor:
+        """Give ``(n_trees, n_groups)``, 1 where a tree adds to a group of outputs."""
+        every_tree = torch.arange(len(self.splits.roots), device=self.value.device)
+        group = torch.searchsorted(self.group_start, every_tree, right=True) - 1
+        return functional.one_hot(group, len(self.group_start)).to(self.value.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         leaves = self.splits(x.detach())

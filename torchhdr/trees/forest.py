@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -78,6 +79,15 @@ class Forest:
         """The number of trees."""
         return len(self.roots)
 
+    @cached_property
+    def splits_at_depth(self) -> list[int]:
+        """How many splits all the trees have at each depth; its length is the greatest depth."""
+        counts, nodes = [], self.roots
+        while len(nodes := nodes[self.children[nodes, 0] != nodes]):
+            counts.append(len(nodes))
+            nodes = self.children[nodes].ravel()
+        return counts
+
     def select(self, trees: np.ndarray) -> Self:
         """Keep the trees at these positions, which may repeat."""
         return replace(self, roots=self.roots[trees], tree_group=self.tree_group[trees])
@@ -98,3 +108,26 @@ class Forest:
             sets=CategorySets.concatenate([part.sets for part in parts], first_nodes),
             **unchanged,
         )
+
+
+@dataclass(frozen=True)
+class Cascade:
+    """Forests in series: each reads the input columns, then the scores of the one before it.
+
+    The first level names the columns, and the last gives the link and the prediction.
+    """
+
+    levels: tuple[Forest, ...]
+
+    def __post_init__(self) -> None:
+        widths = [level.n_features for level in self.levels]
+        if not widths or widths[1:] != [widths[0] + len(f.base) for f in self.levels[:-1]]:
+            raise ValueError(
+                "A cascade needs levels that each read the inputs and the scores of the level "
+                f"before; these read {widths} columns."
+            )
+
+    @property
+    def columns(self) -> SourceColumns:
+        """The input columns."""
+        return self.levels[0].columns

@@ -15,6 +15,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "softplus": functional.softplus,
     "signed_square": lambda scores: scores * scores.abs(),
     "step": lambda scores: (scores > 0).to(scores.dtype),
+    "ratio": lambda scores: scores[..., :-1] / scores[..., -1:],
 }
 
 

@@ -14,6 +14,7 @@ _N_ROWS = 48
 _N_SAMPLED_NODES = 4096
 # Sources sum thousands of trees in float32; a misread format is off by far more.
 _TOLERANCE = 1e-4
+_ROUNDING = 1e-12
 
 
 def check_against_source(reading: Reading, name: str) -> None:
@@ -24,9 +25,10 @@ def check_against_source(reading: Reading, name: str) -> None:
         expected = np.asarray(reading.predict(x), np.float64).ravel()
     codes = InputCodes.from_forest(forest, torch.float64)
     with torch.no_grad():
-        scores = ExactTrees.from_forest(forest, codes)(codes(torch.from_numpy(x)))
+        scores = ExactTrees.from_forest(forest, codes, torch.float64)(codes(torch.from_numpy(x)))
     actual = forest.link(scores + torch.from_numpy(forest.base)).numpy().ravel()
     slack = _TOLERANCE * np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
+    slack += _ROUNDING * np.abs(forest.value).max()  # leaves may cancel to nearly 0
     if actual.shape != expected.shape or not np.allclose(actual, expected, rtol=0, atol=slack):
         raise UnsupportedModelError(
             f"This {name} cannot be reproduced: its own predictions differ from those of its "

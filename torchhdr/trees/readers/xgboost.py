@@ -80,11 +80,8 @@ def _read_booster(
         raise UnsupportedModelError("The XGBoost model has no trees.")
 
     sizes = np.array([len(tree["left_children"]) for tree in trees])
-    left = _gather(trees, "left_children", np.int32)
-    right = _gather(trees, "right_children", np.int32)
-    nodes = number_nodes(sizes, left, right, _gather(trees, "split_indices", np.int64))
-    condition = _gather(trees, "split_conditions", np.float32)
-    value = _leaf_values(trees, sizes, condition, np.where(left < 0, right, 0))
+    nodes = read_splits(trees)
+    value = _leaf_values(trees, sizes)
     dart_weights = boosting.get("weight_drop") or model.get("weight_drop")
     if dart_weights:
         value = value * np.repeat(dart_weights[: len(trees)], sizes)[:, None]
@@ -93,9 +90,6 @@ def _read_booster(
     forest = Forest(
         columns=columns,
         **nodes,
-        # XGBoost goes left if float32(x) < condition.
-        threshold=largest_rounding_to(float32_before(condition)),
-        missing_right=~_gather(trees, "default_left", bool),
         value=value,
         tree_group=np.array(model["tree_info"][: len(trees)]),
         base=_base_scores(learner["learner_model_param"], _LINKS[objective]),
@@ -123,23 +117,35 @@ def _read_booster(
     return Reading(forest, predict)
 
 
+def read_splits(trees: list[dict[str, Any]]) -> dict[str, Any]:
+    """Give the arrays of a :class:`Forest` that route rows at numeric splits."""
+    sizes = np.array([len(tree["left_children"]) for tree in trees])
+    left, right = (_gather(trees, f"{side}_children", np.int32) for side in ("left", "right"))
+    condition = _gather(trees, "split_conditions", np.float32)
+    return number_nodes(sizes, left, right, _gather(trees, "split_indices", np.int64)) | {
+        # XGBoost goes left if float32(x) < condition.
+        "threshold": largest_rounding_to(float32_before(condition)),
+        "missing_right": ~_gather(trees, "default_left", bool),
+    }
+
+
 def _gather(trees: list[dict[str, Any]], key: str, dtype: type) -> np.ndarray:
     return np.fromiter(chain.from_iterable(tree[key] for tree in trees), dtype)
 
 
-def _leaf_values(
-    trees: list[dict[str, Any]], sizes: np.ndarray, condition: np.ndarray, leaf_row: np.ndarray
-) -> np.ndarray:
+def _leaf_values(trees: list[dict[str, Any]], sizes: np.ndarray) -> np.ndarray:
     widths = {max(1, int(tree["tree_param"]["size_leaf_vector"])) for tree in trees}
     if len(widths) > 1:
         raise UnsupportedModelError("The XGBoost model mixes two values of multi_strategy.")
     width = widths.pop()
     if width == 1:
-        return condition[:, None]
+        return _gather(trees, "split_conditions", np.float32)[:, None]
     if "leaf_weights" not in trees[0]:  # before XGBoost 3.2, one vector for each node
         return _gather(trees, "base_weights", np.float32).reshape(-1, width)
     counts = np.array([len(tree["leaf_weights"]) // width for tree in trees])
     vectors = _gather(trees, "leaf_weights", np.float32).reshape(-1, width)
+    left, right = (_gather(trees, f"{side}_children", np.int32) for side in ("left", "right"))
+    leaf_row = np.where(left < 0, right, 0)
     return vectors[leaf_row + np.repeat(np.cumsum(counts) - counts, sizes)]
 
 
