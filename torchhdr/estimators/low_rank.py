@@ -56,6 +56,11 @@ class FactorImputer(TableImputer):
         return self._of_numbers(self.layer_.estimates().mean)
 
     @property
+    def noise_(self) -> np.ndarray:
+        """The standard deviation of each column's noise."""
+        return self._of_numbers(self.layer_.estimates().noise_variance.sqrt())
+
+    @property
     def rank_(self) -> int:
         """The number of factors."""
         return self.layer_.loadings.shape[1]
@@ -104,7 +109,7 @@ class LowRankImputer(FactorImputer):
 
     @property
     def penalty_(self) -> float | None:
-        """The penalty that was used."""
+        """The penalty that was used; None if EM chose its own rank."""
         return self.layer_.fitted_penalty
 
     @property
@@ -160,11 +165,6 @@ class PPCAImputer(FactorImputer):
     def loadings_(self) -> np.ndarray:
         """Each column's weights on the factors, ``(n_features_in_, rank_)``."""
         return self._of_numbers(self.layer_.estimates().loadings)
-
-    @property
-    def noise_(self) -> np.ndarray:
-        """The standard deviation of each column's noise."""
-        return self._of_numbers(self.layer_.estimates().noise_variance.sqrt())
 
     @property
     def covariance_(self) -> np.ndarray:

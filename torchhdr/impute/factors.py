@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchhdr.core.gaussian import condition, invert, split_rows
 
-MAX_FOUND_RANK = 64  # a row costs its square; a larger one must be asked for
+_MAX_FOUND_RANK = 64  # a row costs its square; a larger one must be asked for
 _NUMBERS_PER_CHUNK = 2**21
 _LEAST_NOISE = 1e-4  # of a column's variance
 _MAX_ITERATIONS, _TOLERANCE = 300, 1e-5  # of the deviance per cell
@@ -145,7 +145,7 @@ def choose_rank(
 ) -> int:
     """Give the rank, from 1 to ``largest``, with the best Bayesian information criterion."""
     start, d, best, lowest = _start(covariance, noise_variance), len(covariance), 1, math.inf
-    for rank in range(1, min(largest, MAX_FOUND_RANK) + 1):
+    for rank in range(1, min(largest, _MAX_FOUND_RANK) + 1):
         deviance = _fit_rank(covariance, start, rank, noise_variance is not None)[2]
         criterion = n_rows * deviance + math.log(n_rows) * (d * rank - rank * (rank - 1) / 2)
         if criterion < lowest:

@@ -11,7 +11,7 @@ from torchhdr.core.checks import check_choice, check_positive
 from torchhdr.impute.base import sample_for_fitting
 from torchhdr.impute.factor_em import MAX_EM_ROWS
 from torchhdr.impute.factor_layer import FactorLayer
-from torchhdr.impute.factors import MAX_FOUND_RANK, Evidence, Factors, Posterior
+from torchhdr.impute.factors import Evidence, Factors, Posterior
 from torchhdr.impute.self_masking import Mechanism, condition_on_absence, fit_self_masking
 from torchhdr.impute.soft_impute import choose_penalty, shrink, soft_impute
 
@@ -27,20 +27,21 @@ class LowRankLayer(FactorLayer):
     """Fill holes from a low-rank fit of the standardized training rows.
 
     The fit is softImpute's. A new row is filled by the ridge regression which, on a training
-    row, gives that fit back. With ``mnar_columns``, it is the start of an EM that also estimates
-    each column's noise, and how steeply and in which direction those columns mask themselves.
+    row, gives that fit back. With ``mnar_columns``, the fit is by EM, which also estimates each
+    column's noise, and how steeply and in which direction those columns mask themselves.
 
     Args:
         n_features: The number of columns.
         penalty: Of the nuclear norm, for the whole standardized table. If None, the best on
-            held-out cells. With ``mnar_columns``, it sets the rank.
+            held-out cells. With ``mnar_columns``, softImpute's rank at this penalty is EM's,
+            and None leaves the rank to BIC.
         mnar_columns: Columns that go missing with a probability logistic in their own value.
         mask_model: Fit the columns' masks beside them, with a "gaussian" or "bernoulli" loss.
             This is a weaker alternative to ``mnar_columns``, and needs no list.
         **options: As in :class:`FactorLayer`.
 
     Attributes:
-        fitted_penalty: The penalty that was used.
+        fitted_penalty: The penalty that was used, or None if none was.
 
     Example:
         >>> x = torch.linspace(0, 1, 200)[:, None] * torch.tensor([1.0, 100.0, 5.0])
@@ -86,23 +87,22 @@ class LowRankLayer(FactorLayer):
         z = self.codec.encode(rows.double())
         # Singular values grow as the root of the number of rows.
         growth = math.sqrt(len(x) / len(z))
-        if self.penalty is None:
-            penalty, guess = choose_penalty(z, self._hide(z, generator))
-        else:
-            penalty, guess = self.penalty / growth, None
-        solution = soft_impute(z, penalty, start=guess).solution
-        mean, loadings = _ridge_form(solution, penalty)
-        noise = _noise_variance(z - solution, loadings)
-        factors = Factors(mean, loadings * noise.sqrt(), noise.expand(len(mean)))
-        if self.mask_model:
-            factors = self._fit_with_masks(z, penalty, float(noise))
-        mechanism = torch.zeros_like(self.mechanism)
+        penalty, mechanism = (
+            self.penalty and self.penalty / growth,
+            torch.zeros_like(self.mechanism),
+        )
         if columns:
-            rank = max(1, min(z.shape[1] - 1, MAX_FOUND_RANK))
-            start = factors._replace(loadings=factors.loadings[:, :rank])
-            factors, found = fit_self_masking(z[:MAX_EM_ROWS], start, self._coordinates(columns))
+            rank = None if penalty is None else _soft_impute(z, penalty).loadings.shape[1]
+            factors, found = fit_self_masking(z[:MAX_EM_ROWS], self._coordinates(columns), rank)
             mechanism = torch.stack([found.slope, found.intercept])
-        penalty = self.penalty or penalty * growth
+        else:
+            guess = None
+            if penalty is None:
+                penalty, guess = choose_penalty(z, self._hide(z, generator))
+            factors = _soft_impute(z, penalty, guess)
+            if self.mask_model:
+                factors = self._fit_with_masks(z, penalty, float(factors.noise_variance[0]))
+        penalty = self.penalty or (penalty and penalty * growth)
         return factors._asdict() | {"mechanism": mechanism, "fitted_penalty": penalty}
 
     def _masks(self, missing: Tensor) -> Tensor:
@@ -137,6 +137,13 @@ class LowRankLayer(FactorLayer):
         if self.mask_model == "gaussian":
             return Posterior.infer(factors, evidence)
         return _infer_with_logits(factors, evidence, z.shape[1])
+
+
+def _soft_impute(z: Tensor, penalty: float, guess: Tensor | None = None) -> Factors:
+    solution = soft_impute(z, penalty, start=guess).solution
+    mean, loadings = _ridge_form(solution, penalty)
+    noise = _noise_variance(z - solution, loadings)
+    return Factors(mean, loadings * noise.sqrt(), noise.expand(len(mean)))
 
 
 def _ridge_form(solution: Tensor, penalty: float) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ same in the observed rows as in all rows (Sportisse, Boyer and Josse, 2020). The
 moments over all rows then give the column's, and no mechanism is fitted.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -19,6 +20,7 @@ MIN_ROWS = 10
 JITTER = 1e-10
 _ROWS_PER_COMPONENT, _MAX_COMPONENTS = 5, 64
 _SIGNIFICANCE = 0.05
+_REACH = 1.0  # how many times the span of its central 98% a pivot may lie beyond it
 
 
 class Estimates(NamedTuple):
@@ -82,19 +84,15 @@ def pooled_estimates(pivots: Pivots, masked: Tensor) -> tuple[Estimates, list[in
         The estimates, and the columns with holes whose slope on the pivots may well be chance.
         Dividing by such a slope would give any number, so they keep their observed moments.
     """
-    values, vectors = torch.linalg.eigh(pivots.spread)
     # With few rows for each, the minor components would fit a column by chance.
     affordable = int(masked.isfinite().sum(0).min()) // _ROWS_PER_COMPONENT
-    n_kept = max(1, min(int((values > 1e-8).sum()), affordable, _MAX_COMPONENTS))
-    whitening = vectors[:, -n_kept:] / values[-n_kept:].sqrt()
-    white = pivots.filled @ whitening
-
-    results, unclear = [], []
+    white = _main_components(pivots.filled, min(affordable, _MAX_COMPONENTS))
+    partners, results, unclear = torch.cat([pivots.filled, white], 1), [], []
     for place, column in enumerate(masked.T):
         seen = column.isfinite()
-        x, seen_pivots = column[seen] - column.nanmean(), pivots.filled[seen]
+        x = column[seen] - column.nanmean()
         if (reading := _read_column(x, white[seen])) is None:
-            results.append((column.nanmean(), x @ seen_pivots / len(x), x.square().mean()))
+            results.append((column.nanmean(), x @ partners[seen] / len(x), x.square().mean()))
             unclear += [] if seen.all() else [place]
             continue
         proxy, error_variance = white @ reading[0], reading[1]
@@ -102,14 +100,30 @@ def pooled_estimates(pivots: Pivots, masked: Tensor) -> tuple[Estimates, list[in
         results.append(
             (
                 column.nanmean() - proxy[seen].mean(),
-                proxy @ pivots.filled / len(proxy) - error @ seen_pivots / len(x),
+                proxy @ partners / len(proxy) - error @ partners[seen] / len(x),
                 (proxy.square().mean() - error_variance).maximum(least_variance(column)),
             )
         )
     mean, cross, variance = (torch.stack(parts, -1) for parts in zip(*results, strict=True))
-    centred, with_white = (masked - masked.nanmean(0)).nan_to_num(0.0), whitening.T @ cross
+    cross, with_white = cross.tensor_split([len(pivots.spread)])
+    centred = (masked - masked.nanmean(0)).nan_to_num(0.0)
     pairs = _pooled_pairs(centred, masked.isfinite(), white @ with_white, with_white, variance)
     return Estimates(mean, cross, pairs), unclear
+
+
+def _main_components(x: Tensor, at_most: int) -> Tensor:
+    """Give principal components with variance 1, after pulling in values that lie far out.
+
+    Any function of the pivots is a pivot, and one wild value would otherwise move every mean.
+    """
+    n_outer = 1 + math.ceil(len(x) / 100)
+    low, high = (x.kthvalue(k, 0).values for k in (n_outer, len(x) + 1 - n_outer))
+    reach = _REACH * (high - low)
+    x = x.clamp(low - reach, high + reach)
+    x = (x - x.mean(0)) / torch.where(reach > 0, x.std(0), torch.inf)
+    values, vectors = torch.linalg.eigh(x.T @ x / len(x))
+    n_kept = max(1, min(int((values > 1e-8).sum()), at_most))
+    return x @ (vectors[:, -n_kept:] / values[-n_kept:].clamp(min=JITTER).sqrt())
 
 
 def _read_column(x: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchhdr.core.gaussian import fit_gaussian
 from torchhdr.core.solution import Solution
 from torchhdr.impute.factor_em import em_step
-from torchhdr.impute.factors import Evidence, Factors, Posterior
+from torchhdr.impute.factors import Evidence, Factors, Posterior, choose_rank, fit_factors
 
 _NODES, _WEIGHTS = (part.tolist() for part in np.polynomial.hermite_e.hermegauss(24))
 _N_SWEEPS = 4
@@ -24,6 +25,9 @@ _SLOPE_RIDGE, _INTERCEPT_RIDGE = 1.0, 0.01
 _N_SCORING_STEPS = 3
 _MAX_ROUNDS, _STEPS_PER_ROUND, _TOLERANCE = 8, 6, 1e-4
 _SLOPE_TOLERANCE = 0.02
+_SPARE_FACTORS = (
+    2  # masking weakens correlations, and a factor too few costs more than one too many
+)
 
 
 class Mechanism(NamedTuple):
@@ -166,8 +170,15 @@ class SelfMaskingEM:
         return Solution(trace, last <= tolerance, last, len(objectives))
 
 
-def fit_self_masking(x: Tensor, start: Factors, columns: Tensor) -> tuple[Factors, Mechanism]:
-    """Alternate between the mechanism and EM, from slopes of 0, until both settle."""
+def fit_self_masking(x: Tensor, columns: Tensor, rank: int | None) -> tuple[Factors, Mechanism]:
+    """Alternate between the mechanism and EM until both settle, from a fit that ignores it.
+
+    softImpute would be a worse start: it spends factors on the pattern of the holes, and EM
+    does not get rid of them.
+    """
+    (mean, covariance), largest = fit_gaussian(x), max(1, x.shape[1] - 1)
+    rank = rank or choose_rank(covariance, len(x), largest) + _SPARE_FACTORS
+    start = fit_factors(mean, covariance, min(rank, largest))
     rate = (x[:, columns].isnan().sum(0) + 0.5) / (len(x) + 1)
     em = SelfMaskingEM(x, start, Mechanism(columns, x.new_zeros(len(columns)), rate.logit().to(x)))
     for _ in range(_MAX_ROUNDS):
