@@ -118,14 +118,28 @@ class Gaussian(NamedTuple):
             yield condition(rows, self.mean[None].to(x.dtype), precision, which)
 
 
-def fit_gaussian(x: Tensor) -> Gaussian:
-    """Fit standardized rows with holes by EM, in float64, from the columns' independence."""
+def fit_gaussian(
+    x: Tensor,
+    *,
+    start: Gaussian | None = None,
+    tolerance: float = _EM_TOLERANCE,
+    max_iterations: int | None = None,
+) -> Gaussian:
+    """Fit standardized rows with holes by EM, in float64.
+
+    Args:
+        x: ``(n_rows, n_features)``, with NaN for missing.
+        start: If None, independent standard normal columns.
+        tolerance: EM stops once no covariance moves by this much in a round.
+        max_iterations: If None, from 6 for large tables to 25 for small ones.
+    """
     x, d = x.double(), x.shape[1]
-    gaussian = Gaussian(x.new_zeros(d), torch.eye(d).to(x))
+    gaussian = start or Gaussian(x.new_zeros(d), torch.eye(d).to(x))
     group = torch.zeros(len(x), dtype=torch.long, device=x.device)
-    for _ in range(max(_MIN_ROUNDS, min(_MAX_ROUNDS, int(_EM_BUDGET / (1 + len(x) * d**3))))):
+    affordable = max(_MIN_ROUNDS, min(_MAX_ROUNDS, int(_EM_BUDGET / (1 + len(x) * d**3))))
+    for _ in range(max_iterations or affordable):
         previous = gaussian
         gaussian = Gaussian.from_moments(gaussian.expected_moments(x, group, 1)[0])
-        if (gaussian.covariance - previous.covariance).abs().max() < _EM_TOLERANCE:
+        if (gaussian.covariance - previous.covariance).abs().max() < tolerance:
             break
     return gaussian

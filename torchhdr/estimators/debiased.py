@@ -1,0 +1,281 @@
+"""Debiased averaged SGD as a scikit-learn estimator."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from torchhdr.core.checks import check_choice, check_not_negative
+from torchhdr.core.schema import Schema, as_frame
+from torchhdr.estimators.design import design_names
+from torchhdr.estimators.inputs import draw_seed, target_columns
+from torchhdr.estimators.streams import check_columns_observed, design_tensor
+from torchhdr.estimators.supervised import Examples, Regressor
+from torchhdr.online.conditional import ConditionalLinear, in_data_units
+from torchhdr.online.intervals import sandwich_estimates
+from torchhdr.online.moments import Moments, check_feature_count
+from torchhdr.online.polynomial import Monomials
+from torchhdr.online.sgd import DebiasedSGD
+from torchhdr.tables.infer import infer_schema
+
+_NUMBERS_PER_CHUNK = 2**22
+_LARGEST_SQUARE = float(np.finfo(np.float32).max) ** 2 / 4
+
+
+class Intervals(NamedTuple):
+    """Each ``(1 + n_terms,)``, the intercept first; ``(n_targets, 1 + n_terms)`` for several."""
+
+    estimate: np.ndarray
+    standard_error: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+
+
+class _Fit:
+    """A fitted state. Its predictor costs a cube of the columns, so it is solved on first use."""
+
+    def __init__(
+        self, sgd: DebiasedSGD, terms: Monomials, penalty: float, em: ConditionalLinear | None
+    ) -> None:
+        self.sgd, self.terms, self.penalty, self.em = sgd, terms, penalty, em
+        self._predictor = em
+
+    @property
+    def options(self) -> tuple[str, int, bool]:
+        return "em" if self.em else "sgd", self.terms.degree, self.has_pairs
+
+    @property
+    def has_pairs(self) -> bool:
+        return len(self.sgd.moments.pairs) > 0
+
+    def predictor(self) -> ConditionalLinear:
+        if self._predictor is None:
+            self._predictor = ConditionalLinear.from_moments(
+                self.sgd.moments, len(self.terms.terms), penalty=self.penalty
+            )
+        return self._predictor
+
+    def coefficients(self) -> Tensor:
+        """Give each target's intercept, then its coefficients."""
+        if self.em is None:
+            weight, intercept = in_data_units(self.sgd.average, *self.sgd.moments.standardization())
+        else:
+            weight, intercept = self.em.coefficients()
+        return self.terms.uncentre(torch.cat([intercept[:, None], weight], 1))
+
+
+def _runs_sgd(estimator: "DebiasedSGDRegressor") -> bool:
+    if estimator.method == "em":
+        raise AttributeError("This needs method='sgd'. EM reads a whole table, with fit.")
+    return True
+
+
+class DebiasedSGDRegressor(Regressor):
+    """Linear regression on rows with holes, in one pass, without the bias of filling them.
+
+    Columns may be in any units, and may go missing together. Text columns become indicators.
+
+    Attributes:
+        coef_: ``(n_terms,)``, or ``(n_targets, n_terms)``: the average of SGD's iterates, in
+            the units of the data. :meth:`predict` uses the running moments instead.
+        intercept_: A number, or ``(n_targets,)``.
+        coef_names_: The name of each term.
+        observation_rates_: ``(n_terms,)``, the share of rows that had each.
+        n_samples_seen_: The number of rows so far.
+    """
+
+    _fit: _Fit
+    _several_targets = True
+
+    def __init__(
+        self,
+        *,
+        method: str = "sgd",
+        penalty: float = 0.0,
+        degree: int = 1,
+        moments: bool = True,
+        categorical: Sequence[str | int] | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> None:
+        """Set the options.
+
+        Args:
+            method: "sgd" assumes that cells are missing completely at random. "em" fits a
+                Gaussian in many passes, and lets holes depend on observed cells and the target.
+            penalty: Half the mean squared error gains ``penalty / 2`` times the squared
+                coefficients of the standardized columns.
+            degree: Of the polynomial in the numeric columns.
+            moments: Whether to keep the moments of every pair of columns, at a cost of
+                ``n_terms^2`` a row. Without them, :meth:`predict` takes a hole for its
+                column's mean, and has no variance.
+            categorical: Names or positions of numeric columns that hold categories.
+            random_state: For the order in which each call visits its rows.
+        """
+        self.method, self.penalty, self.degree = method, penalty, degree
+        self.moments, self.categorical, self.random_state = moments, categorical, random_state
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Start afresh, and pass once over the rows of a data frame, array or tensor."""
+        self._learn(X, y, None)
+        unpaired = (self._fit.sgd.moments.counts == 0).nonzero()
+        if len(unpaired):
+            first, second = self.coef_names_[unpaired[0].numpy()]
+            warnings.warn(
+                f"No row has both {first!r} and {second!r}, so their coefficients are not "
+                "determined. The two are taken to be uncorrelated.",
+                stacklevel=2,
+            )
+        return self
+
+    @available_if(_runs_sgd)
+    def partial_fit(self, X: Any, y: Any) -> Self:
+        """Go on with new rows. The first call fixes the columns, and each category's levels."""
+        self._learn(X, y, getattr(self, "_fit", None))
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Give each target's mean given the cells a row has; on request, its deviation too."""
+        chunks = self._chunks(self._encode(X))
+        if not self._fit.has_pairs:
+            if return_std:
+                raise ValueError("return_std needs a model that was fitted with moments=True.")
+            centre, scale = self._fit.sgd.moments.standardization()
+            weight, d = (
+                in_data_units(self._fit.sgd.average, centre, scale)[0],
+                len(self.coef_names_),
+            )
+            means = [centre[d:] + (x - centre[:d]).nan_to_num(0.0) @ weight.T for x in chunks]
+            return self._like_target(torch.cat(means).numpy())
+        laws = zip(*map(self._fit.predictor().predict, chunks), strict=True)
+        mean, variance = (self._like_target(torch.cat(parts).numpy()) for parts in laws)
+        return (mean, np.sqrt(variance)) if return_std else mean
+
+    @available_if(_runs_sgd)
+    def confidence_intervals(self, X: Any, y: Any, level: float = 0.95) -> Intervals:
+        """Give intervals for the intercept and the coefficients, from these rows alone.
+
+        They are centred on the solution of these rows' pairwise moments, without a penalty.
+        Around ``coef_``, what SGD has yet to converge would make them miss too often.
+        """
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1; got {level!r}.")
+        check_is_fitted(self)
+        examples, terms = self._read(X, y, more=True), self._fit.terms
+        x = terms.expand(design_tensor(self.schema_, examples.x))
+        mean, covariance = sandwich_estimates(x, torch.from_numpy(examples.y))
+        mean, covariance = terms.uncentre(mean), terms.uncentre(terms.uncentre(covariance).mT)
+        error = covariance.diagonal(dim1=1, dim2=2).clamp(min=0).sqrt()
+        margin = error * torch.special.ndtri(error.new_tensor((1 + level) / 2))
+        return Intervals._make(map(self._by_target, (mean, error, mean - margin, mean + margin)))
+
+    @property
+    def coef_(self) -> np.ndarray:
+        check_is_fitted(self)
+        return self._by_target(self._fit.coefficients()[:, 1:])
+
+    @property
+    def intercept_(self) -> Any:
+        check_is_fitted(self)
+        return self._by_target(self._fit.coefficients()[:, 0])
+
+    @property
+    def coef_names_(self) -> np.ndarray:
+        return np.array(self._fit.terms.names(design_names(self.schema_, drop_first=True)), object)
+
+    @property
+    def observation_rates_(self) -> np.ndarray:
+        return self._fit.sgd.moments.rates.diagonal()[: -len(self.targets_)].numpy()
+
+    @property
+    def n_samples_seen_(self) -> int:
+        return self._fit.sgd.moments.n_rows
+
+    def _by_target(self, values: Tensor) -> Any:
+        return values.numpy()[0] if len(self.targets_) == 1 else values.numpy()
+
+    def _chunks(self, x: np.ndarray) -> Iterator[Tensor]:
+        size = max(1, _NUMBERS_PER_CHUNK // len(self._fit.terms.terms))
+        for start in range(0, max(1, len(x)), size):
+            yield self._fit.terms.expand(design_tensor(self.schema_, x[start : start + size]))
+
+    def _learn(self, X: Any, y: Any, before: _Fit | None) -> None:
+        check_choice("method", self.method, ("sgd", "em"))
+        check_not_negative(penalty=self.penalty)
+        if not isinstance(self.degree, Integral) or self.degree < 1:
+            raise ValueError(f"degree must be an integer from 1 up; got {self.degree!r}.")
+        if self.method == "em" and not self.moments:
+            raise ValueError("method='em' needs moments=True.")
+        if before and before.options != (self.method, self.degree, self.moments):
+            raise ValueError("method, degree and moments cannot change within a stream. Call fit.")
+        examples = self._read_lazily(X, y, more=before is not None)
+        x, targets = design_tensor(examples.schema, examples.x), torch.from_numpy(examples.y)
+        terms = before.terms if before else _monomials(examples.schema, self.degree, x)
+        d, seed, em = len(terms.terms), draw_seed(self.random_state), None
+        sgd = before.sgd if before else DebiasedSGD.start(d, targets.shape[1], pairs=self.moments)
+
+        # Products take memory, so they are made in chunks, each spread over the whole table.
+        n_chunks = 1 if self.degree == 1 else -(-len(x) * d // _NUMBERS_PER_CHUNK)
+        for i in range(n_chunks):
+            chunk = terms.expand(x[i::n_chunks]), targets[i::n_chunks]
+            sgd = sgd.updated(*chunk, penalty=self.penalty, seed=seed)
+        moments = sgd.moments
+        if not (moments.totals[1] + moments.origin.nan_to_num(0.0) ** 2).max() < _LARGEST_SQUARE:
+            examples.schema.encode_finite(X, np.float64)  # which names the columns
+        if not (moments.totals.isfinite().all() and sgd.average.isfinite().all()):
+            raise ValueError("The products of these columns overflow. Lower the degree.")
+        if self.method == "em":
+            em = ConditionalLinear.from_em(terms.expand(x), targets, moments, penalty=self.penalty)
+        self._fit = _Fit(sgd, terms, float(self.penalty), em)
+        self._remember(examples)
+
+    def _read_lazily(self, X: Any, y: Any, *, more: bool) -> Examples:
+        """Read as ``_read`` does, but leave infinities to show in the sums, saving two passes."""
+        frame = as_frame(X)
+        columns = target_columns(y, len(frame), several=True)
+        schema = self.schema_ if more else infer_schema(frame, self.categorical)
+        targets = self.targets_ if more else self._describe_targets(columns, None)
+        if len(columns) != len(targets):
+            raise ValueError(f"y has {len(columns)} columns, but had {len(targets)} before.")
+        if not len(frame):
+            raise ValueError("X has no rows.")
+        if not more:
+            check_columns_observed(schema, frame)
+        encoded = [target.encode(cells) for target, cells in zip(targets, columns, strict=True)]
+        return Examples(schema.encode(frame), np.stack(encoded, 1), None, schema, targets)
+
+    def _export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        fit = self._fit
+        tensors = fit.sgd.moments._asdict() | {"term_centre": fit.terms.centre}
+        tensors |= {"iterate": fit.sgd.iterate, "average": fit.sgd.average}
+        tensors |= fit.em._asdict() if fit.em else {}
+        return tensors, {"degree": fit.terms.degree, "penalty": fit.penalty}
+
+    def _restore(self, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+        moments = Moments._make(tensors[name] for name in Moments._fields)
+        sgd, em = DebiasedSGD(moments, tensors["iterate"], tensors["average"]), None
+        if "precision" in tensors:
+            em = ConditionalLinear._make(tensors[name] for name in ConditionalLinear._fields)
+        terms = Monomials(tensors["term_centre"], _numeric(self.schema_), state["degree"])
+        self._fit = _Fit(sgd, terms, state["penalty"], em)
+
+
+def _monomials(schema: Schema, degree: int, x: Tensor) -> Monomials:
+    factors, centre = _numeric(schema), x.new_zeros(x.shape[1])
+    check_feature_count(len(centre))
+    if degree > 1:
+        # Unlike nanmean, this is exact for a constant, whose products must then be 0.
+        sums = Moments.empty(len(centre) + 1, pairs=False).updated(x, x.new_zeros(len(x), 1))
+        centre[factors] = sums.standardization()[0][factors]
+    return Monomials(centre, factors, int(degree))
+
+
+def _numeric(schema: Schema) -> list[int]:
+    """Give the design matrix's columns that are not indicators."""
+    kinds = [c.kind for c in schema.features for _ in range(len(c.levels) - 1 if c.levels else 1)]
+    return [i for i, kind in enumerate(kinds) if kind != "category"]
