@@ -1,0 +1,125 @@
+"""What the modules that take their own steps on a stream share."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor, nn
+
+from torchhdr.core.tasks import Task, log_loss
+from torchhdr.lightning.batches import Rows
+from torchhdr.lightning.scores import Scores
+from torchhdr.lightning.table_module import TableModule
+
+
+class StreamModule(TableModule):
+    """A linear model that takes its sizes from the first batch, and one step on every batch.
+
+    Nothing is read ahead, so a stream that can be read only once loses no rows. Under DDP the
+    processes pool their batches and all take the same step, which keeps their means, rates and
+    Hessians equal too. A subclass gives :meth:`learn`, ``forward`` and ``task``.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        # DDP needs a parameter, and the Trainer counts its steps by an optimizer's.
+        self.placeholder = nn.Parameter(torch.zeros(()))
+        self._scores: Scores | None = None
+
+    @property
+    def task(self) -> Task | None:
+        """The task, if it is known yet."""
+        raise NotImplementedError
+
+    def learn(self, x: Tensor, y: Tensor) -> None:
+        """Take a step on rows of the design matrix."""
+        raise NotImplementedError
+
+    def design(self, x: Tensor) -> Tensor:
+        """Replace a table's category codes by indicators of every level but the first."""
+        if self.schema is None or not self.schema.categorical:
+            return x
+        parts = list(x.split(1, -1))
+        for i in self.schema.categorical:
+            levels = torch.arange(1, len(self.schema.features[i].levels), device=x.device)
+            parts[i] = torch.where(parts[i].isnan(), parts[i], parts[i] == levels)
+        return torch.cat(parts, -1)
+
+    def predict(self, x: Any) -> Tensor:
+        """Give values or probabilities for a tensor, or for a frame like the training table."""
+        with torch.no_grad():
+            outputs: Tensor = self(self.encode(x))
+        return outputs if self.task == "regression" else outputs.exp()
+
+    def setup(self, stage: str) -> None:
+        """Remember how a table is encoded."""
+        super().setup(stage)
+        if stage != TrainerFn.FITTING:
+            return
+        if self.trainer.precision == "16-mixed":
+            raise ValueError("This model computes in float64. Leave out precision='16-mixed'.")
+        if self.table is not None:
+            self.schema, self.target = self.table.schema, self.table.target
+            if (
+                self.target
+                and self.task
+                and (self.task == "regression") == bool(self.target.classes)
+            ):
+                raise ValueError(
+                    f"The model's task is {self.task}; the data's, {self.target.task}."
+                )
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Give an optimizer that only counts the steps."""
+        return torch.optim.SGD([self.placeholder], lr=0.0)
+
+    def training_step(self, batch: Any, batch_idx: int) -> None:
+        """Learn from the batches of all processes."""
+        rows = self.without_repeats(batch, batch_idx)
+        if rows.weight is not None:
+            raise ValueError(f"{type(self).__name__} takes no weights for its rows.")
+        x, y = self._pool(rows.x), self._pool(rows.target)
+        self.learn(self.design(x), y)
+        self.optimizers().step()  # type: ignore[union-attr]
+
+    def _pool(self, part: Tensor) -> Tensor:
+        """Join every process's rows, of which some may have fewer."""
+        if self.trainer.world_size == 1:
+            return part
+        gather = self.trainer.strategy.all_gather
+        sizes = gather(torch.tensor([len(part)], device=part.device)).flatten().tolist()
+        padded = torch.cat([part, part.new_zeros(max(sizes) - len(part), *part.shape[1:])])
+        return torch.cat([rows[:n] for rows, n in zip(gather(padded), sizes, strict=True)])
+
+    def is_fitted(self) -> bool:
+        """Tell whether any step has been taken."""
+        raise NotImplementedError
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        """Score a batch."""
+        rows = self.without_repeats(batch, batch_idx)
+        if not len(rows.x) or (self.trainer.sanity_checking and not self.is_fitted()):
+            return
+        outputs, y, task = self(rows.x), rows.target, self.task or "regression"
+        if task == "regression":
+            losses = (outputs - y.view_as(outputs)).square().view(len(y), -1).mean(1)
+        else:
+            losses = log_loss(outputs, y.view(-1, 1))
+        self._scores = self._scores or Scores(task, self.device)
+        self._scores.update(outputs, y, losses, rows.weight)
+
+    test_step = validation_step
+
+    def on_validation_epoch_end(self) -> None:
+        """Log ``val_loss`` or ``test_loss``, and the task's metrics."""
+        scores, self._scores = self._scores, None
+        if scores is not None:
+            results = scores.compute("test" if self.trainer.testing else "val")
+            self.log_dict(results, prog_bar=True, sync_dist=True)
+
+    on_test_epoch_end = on_validation_epoch_end
+
+    def predict_step(self, batch: Any) -> Tensor:
+        """Give values or probabilities."""
+        return self.predict(Rows.of(batch).x)
