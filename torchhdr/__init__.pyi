@@ -36,7 +36,9 @@ from .impute.low_rank import LowRankLayer as LowRankLayer
 from .impute.ppca import PPCALayer as PPCALayer
 from .impute.round_robin import RoundRobinLayer as RoundRobinLayer
 from .online.debiased import DebiasedLinear as DebiasedLinear
+from .online.debiased import debiased_loss as debiased_loss
 from .online.newton import StochasticNewton as StochasticNewton
+from .online.patterns import pattern_complexity as pattern_complexity
 from .tables.read import read_table as read_table
 from .transport.divergence import sinkhorn_divergence as sinkhorn_divergence
 from .trees.forest_mlp import ForestMLP as ForestMLP

@@ -1,19 +1,17 @@
-import os
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.pytorch import Trainer
 from sklearn import metrics
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset
 
 from tests.data import classes, mixed_frame
+from tests.lightning.common import in_two_processes
 from tests.online.streams import collinear_rows, excess_risk, gaussian_rows, labelled_rows
 from torchhdr import StochasticNewtonRegressor
 from torchhdr.lightning import DebiasedRegression, NewtonModel, Rows, TableDataModule
@@ -102,29 +100,12 @@ def train_one_rank(folder):
         trainer = make_trainer(devices=2, strategy="ddp")
         trainer.fit(model, loader(*rows, 100), loader(*rows, 100))
         results[name] = model.predict(rows[0]), model.state_dict()
-    torch.save(results, f"{folder}/{trainer.global_rank}")
-    trainer.strategy.barrier()
-    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
+    return results
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_rows_and_end_with_one_model(tmp_path):
-    code = f"import tests.lightning.test_streams as t; t.train_one_rank({str(tmp_path)!r})"
-    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", code],
-            cwd=ROOT,
-            env=os.environ | address | {"LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"},
-        )
-        for rank in "01"
-    ]
-    try:
-        for process in ranks:
-            process.wait(400)
-    finally:
-        for process in ranks:
-            process.kill()
-    first, second = (torch.load(tmp_path / rank) for rank in "01")
+    first, second = in_two_processes(train_one_rank, tmp_path)
     assert_close(first, second, atol=0, rtol=0)
 
     model = DebiasedRegression()

@@ -12,17 +12,16 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchhdr.core.checks import check_choice, check_not_negative
-from torchhdr.core.schema import Schema, as_frame
+from torchhdr.core.schema import Schema
 from torchhdr.estimators.design import design_names
-from torchhdr.estimators.inputs import draw_seed, target_columns
+from torchhdr.estimators.inputs import draw_seed
 from torchhdr.estimators.streams import check_columns_observed, design_tensor
-from torchhdr.estimators.supervised import Examples, Regressor
+from torchhdr.estimators.supervised import Regressor
 from torchhdr.online.conditional import ConditionalLinear, in_data_units
 from torchhdr.online.intervals import sandwich_estimates
 from torchhdr.online.moments import Moments, check_feature_count
 from torchhdr.online.polynomial import Monomials
 from torchhdr.online.sgd import DebiasedSGD
-from torchhdr.tables.infer import infer_schema
 
 _NUMBERS_PER_CHUNK = 2**22
 _LARGEST_SQUARE = float(np.finfo(np.float32).max) ** 2 / 4
@@ -213,7 +212,12 @@ class DebiasedSGDRegressor(Regressor):
             raise ValueError("method='em' needs moments=True.")
         if before and before.options != (self.method, self.degree, self.moments):
             raise ValueError("method, degree and moments cannot change within a stream. Call fit.")
-        examples = self._read_lazily(X, y, more=before is not None)
+        # Infinities will show in the sums.
+        examples = self._read(X, y, more=before is not None, finite=False)
+        if not len(examples.x):
+            raise ValueError("X has no rows.")
+        if before is None:
+            check_columns_observed(examples.schema, X)
         x, targets = design_tensor(examples.schema, examples.x), torch.from_numpy(examples.y)
         terms = before.terms if before else _monomials(examples.schema, self.degree, x)
         d, seed, em = len(terms.terms), draw_seed(self.random_state), None
@@ -233,21 +237,6 @@ class DebiasedSGDRegressor(Regressor):
             em = ConditionalLinear.from_em(terms.expand(x), targets, moments, penalty=self.penalty)
         self._fit = _Fit(sgd, terms, float(self.penalty), em)
         self._remember(examples)
-
-    def _read_lazily(self, X: Any, y: Any, *, more: bool) -> Examples:
-        """Read as ``_read`` does, but leave infinities to show in the sums, saving two passes."""
-        frame = as_frame(X)
-        columns = target_columns(y, len(frame), several=True)
-        schema = self.schema_ if more else infer_schema(frame, self.categorical)
-        targets = self.targets_ if more else self._describe_targets(columns, None)
-        if len(columns) != len(targets):
-            raise ValueError(f"y has {len(columns)} columns, but had {len(targets)} before.")
-        if not len(frame):
-            raise ValueError("X has no rows.")
-        if not more:
-            check_columns_observed(schema, frame)
-        encoded = [target.encode(cells) for target, cells in zip(targets, columns, strict=True)]
-        return Examples(schema.encode(frame), np.stack(encoded, 1), None, schema, targets)
 
     def _export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         fit = self._fit

@@ -53,6 +53,7 @@ class SupervisedEstimator(SavedEstimator):
         classes: Any = None,
         schema: Schema | None = None,
         targets: list[Target] | None = None,
+        finite: bool = True,
     ) -> Examples:
         """Check and encode training rows, leaving out those of weight 0.
 
@@ -60,6 +61,7 @@ class SupervisedEstimator(SavedEstimator):
             more: Whether to keep a fitted estimator's encoding, as ``partial_fit`` does.
             classes: Every class, if these rows may lack some.
             schema, targets: How to encode, if that is settled already.
+            finite: Whether to refuse infinities here, which takes two passes over the table.
         """
         frame = as_frame(X)
         columns = target_columns(y, len(frame), several=self._several_targets)
@@ -75,7 +77,7 @@ class SupervisedEstimator(SavedEstimator):
         if len(columns) != len(targets):
             raise ValueError(f"y has {len(columns)} columns, but had {len(targets)} before.")
         encoded = [target.encode(cells) for target, cells in zip(targets, columns, strict=True)]
-        x = schema.encode_finite(frame, np.float64)
+        x = schema.encode_finite(frame, np.float64) if finite else schema.encode(frame)
         return Examples(x, np.stack(encoded, 1), weight, schema, targets)
 
     def _remember(self, examples: Examples) -> None:

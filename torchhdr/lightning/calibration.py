@@ -5,7 +5,6 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
-from torchmetrics.utilities.distributed import gather_all_tensors
 
 from torchhdr.calibrate.calibrator import SMPCalibrator, as_class_logits
 from torchhdr.calibrate.head import SMPHead
@@ -137,14 +136,11 @@ class SMPCalibration(TableModule):
     def on_train_epoch_end(self) -> None:
         """Fit on the rows of all processes, and stop."""
         if self._held_out:
-            rows = {name: self._gather(torch.cat(parts)) for name, parts in self._held_out.items()}
+            rows = {
+                name: self.pool_rows(torch.cat(parts)) for name, parts in self._held_out.items()
+            }
             self.head.fit(**rows)
             self._held_out, self.trainer.should_stop = {}, True
-
-    def _gather(self, rows: Tensor) -> Tensor:
-        if self.trainer.world_size == 1:
-            return rows
-        return torch.cat(gather_all_tensors(rows))
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         """Score a batch before and after. Rows that are being fitted on would flatter both."""

@@ -79,18 +79,9 @@ class StreamModule(TableModule):
         rows = self.without_repeats(batch, batch_idx)
         if rows.weight is not None:
             raise ValueError(f"{type(self).__name__} takes no weights for its rows.")
-        x, y = self._pool(rows.x), self._pool(rows.target)
+        x, y = self.pool_rows(rows.x), self.pool_rows(rows.target)
         self.learn(self.design(x), y)
         self.optimizers().step()  # type: ignore[union-attr]
-
-    def _pool(self, part: Tensor) -> Tensor:
-        """Join every process's rows, of which some may have fewer."""
-        if self.trainer.world_size == 1:
-            return part
-        gather = self.trainer.strategy.all_gather
-        sizes = gather(torch.tensor([len(part)], device=part.device)).flatten().tolist()
-        padded = torch.cat([part, part.new_zeros(max(sizes) - len(part), *part.shape[1:])])
-        return torch.cat([rows[:n] for rows, n in zip(gather(padded), sizes, strict=True)])
 
     def is_fitted(self) -> bool:
         """Tell whether any step has been taken."""

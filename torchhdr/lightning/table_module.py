@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import DistributedSampler
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from torchhdr.core.fitted import from_json_tensor, to_json_tensor
 from torchhdr.core.schema import Schema
@@ -75,6 +76,12 @@ class TableModule(LightningModule):
             return rows
         n_own = max(1, len(range(sampler.rank, len(loader.dataset), sampler.num_replicas)))
         return rows.take(slice(n_own - batch_idx * loader.batch_size))
+
+    def pool_rows(self, rows: Tensor) -> Tensor:
+        """Join every process's rows, of which some may have fewer."""
+        if self.trainer.world_size == 1:
+            return rows
+        return torch.cat(gather_all_tensors(rows))
 
     def encode(self, x: Any) -> Tensor:
         """Take a tensor as it is, and code a frame or an array like the training table."""

@@ -51,7 +51,7 @@ def beurling_lasso(
     refit: bool = True,
     tolerance: float = 1e-6,
     max_iterations: int = 100,
-) -> Solution:
+) -> Solution[Spikes]:
     """Find spikes on the circle, off any grid, and the noise in their Fourier coefficients.
 
     Minimizes ``|y - F mu|_2 / sqrt(n) + penalty * sum(|amplitudes|)`` over measures ``mu``.
@@ -108,7 +108,7 @@ def beurling_lasso(
     positions = (position / n).to(dtype).reshape(shape) % 1  # rounding may have reached 1
     spikes = Spikes(positions, amplitudes, *(t.to(dtype).view(batch) for t in (noise, chosen)))
     gap = gap.view(batch)
-    return Solution(spikes, gap <= tolerance, gap.to(dtype), n_iterations)  # type: ignore[arg-type]
+    return Solution(spikes, gap <= tolerance, gap.to(dtype), n_iterations)
 
 
 def _choose_penalty(y: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Learning from streams: debiased SGD, stochastic Newton, patterns, and expert aggregation."""
