@@ -80,3 +80,15 @@ def test_nan_is_refused_in_fit_and_stays_in_its_row(n_classes):
     assert calibrator(logits).isnan().all(1).tolist() == [True] + [False] * 19
     with pytest.raises(ValueError, match=f"fitted on {n_classes} classes; got 5"):
         calibrator(torch.ones(1, 5))
+
+
+@pytest.mark.parametrize("mask", [-1e3, -65504])
+def test_masks_and_wild_logits_do_not_set_the_scale(mask):
+    _, labels, truth = overconfident(400, 10)
+    masked = torch.cat([truth, torch.full((400, 1), mask)], 1)
+    loss = nll_loss(SMPCalibrator().fit(masked, labels)(masked), labels)
+    assert loss < nll_loss(truth.log_softmax(1), labels) + 0.01
+    _, labels, truth = overconfident(400, 2)
+    truth[0, labels[0]] = -mask
+    loss = nll_loss(SMPCalibrator().fit(truth, labels)(truth), labels)
+    assert loss < nll_loss(truth.log_softmax(1), labels) + 0.01

@@ -128,3 +128,12 @@ def test_mistakes_are_named(changes, message):
     arguments = {"x": torch.eye(2), "labels": torch.tensor([0, 1]), "queries": torch.eye(2)}
     with pytest.raises(ValueError, match=message):
         smp_predict(**arguments | changes)
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_with_many_rows_the_certificate_needs_no_pass_over_them(n_classes, monkeypatch):
+    x, labels, queries = problem(20_000, 2, n_classes, n_queries=1)
+    exact = smp_predict(x, labels, queries, tolerance=1e-12).solution.exp()
+    monkeypatch.delattr(solver, "minimize")
+    result = smp_predict(x, labels, queries)
+    assert (result.solution.exp() - exact).abs().max() <= result.gap <= 1e-4

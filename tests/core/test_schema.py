@@ -25,3 +25,8 @@ def test_a_few_rows_are_encoded_as_they_are_among_many(names):
     schema = infer_schema(many)
     np.testing.assert_array_equal(schema.encode(few), schema.encode(many)[:3])
     assert schema.encode(few[:0]).shape == (0, len(names))
+
+
+def test_iso_dates_as_text_are_dates():
+    frame = pd.DataFrame({"day": ["1970-01-03", None, "1970-02-01 12:00"]})
+    np.testing.assert_array_equal(infer_schema(frame).encode(frame)[:, 0], [2, np.nan, 31.5])

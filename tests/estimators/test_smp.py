@@ -41,3 +41,24 @@ def test_intervals_cover_on_text_and_holes():
     low, high = model.predict_interval(frame[2000:]).T
     assert model.score(frame[2000:], y[2000:]) > 0.9
     assert np.mean((low < y[2000:]) & (y[2000:] < high)) == pytest.approx(0.9, abs=0.02)
+
+
+def test_classifier_keeps_the_base_rate_however_strong_the_penalty():
+    x = np.random.default_rng(0).normal(size=(300, 200))
+    model = SMPClassifier().fit(x[:100], np.arange(100) < 10)
+    assert model.predict_proba(x[100:])[:, 1].mean() == pytest.approx(0.12, abs=0.04)
+
+
+@pytest.mark.parametrize("constant", [0.1, 0.3, 0.7, 1.1])
+def test_constant_column_with_holes_has_no_effect(constant):
+    x, y = numeric_table()
+    x = np.c_[x, np.where(np.arange(300) % 7, constant, np.nan)]
+    model = SMPRegressor().fit(x, y)
+    np.testing.assert_allclose(model.predict(x + np.eye(5)[4]), model.predict(x), atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_regressor_has_finite_intervals_with_more_columns_than_rows(seed):
+    x = np.random.default_rng(seed).normal(size=(50, 100))
+    model = SMPRegressor().fit(x[:40], x[:40].sum(1))
+    assert np.abs(model.predict_interval(x[40:], method="classical")).max() < 100

@@ -213,3 +213,10 @@ def test_eval_set_alone_decides_stopping_and_intervals():
     assert model.held_out_metrics_["mae"] == pytest.approx(errors.mean(), 1e-4)
     low, high = model.predict_interval(FRAME[400:]).T
     assert np.mean((low <= -Y[400:]) & (-Y[400:] <= high)) == pytest.approx(0.9, abs=0.01)
+
+
+def test_column_far_from_zero_keeps_its_precision():
+    frame = FRAME.assign(**{"trunk size": 1.7e9 + FRAME["trunk size"]})
+    model = TreeMLPRegressor(**SMALL).fit(frame[:400], Y[:400])
+    assert model.score(frame[400:], Y[400:]) > 0.85
+    np.testing.assert_allclose(model.predict(frame[:3]), model.predict(frame)[:3], atol=1e-4)

@@ -65,6 +65,8 @@ def test_table_needs_validation_rows_and_keeps_the_classifiers_coding():
     model = SMPCalibration(inner)
     with pytest.raises(ValueError, match="no validation rows"):
         make_trainer().fit(model, TableDataModule(frame, "grade"))
+    with pytest.raises(ValueError, match="trained on some of these validation rows"):
+        make_trainer().fit(model, TableDataModule(frame, "grade", val_fraction=0.1))
     new = frame[frame.wood != "ash"].iloc[:, ::-1]
     data = TableDataModule(new, "grade", val_fraction=1, test_fraction=0)
     with pytest.raises(ValueError, match="Calibrate with a new one"):

@@ -96,3 +96,18 @@ def test_processes_take_equal_steps_over_disjoint_rows(n_rows, allow_empty):
     assert len({len(list(stream)) for stream in streams} | {len(streams[0])}) == 1
     served = torch.cat([rows.x for stream in streams for rows in stream]).sort().values
     assert served.tolist() == list(range(24 if n_rows == 25 and not allow_empty else n_rows))
+
+
+@pytest.mark.parametrize("layout", ["named index", "folder"])
+def test_stream_reads_what_is_read_whole(layout, tmp_path):
+    frame = pd.DataFrame({"a": np.arange(300) / 2, "site": np.repeat(["x", "y", "z"], 100)})
+    frame["y"], path = frame.a.mask(frame.site == "y"), tmp_path / "table.parquet"
+    if layout == "folder":
+        frame.to_parquet(path, partition_cols=["site"])
+    else:
+        frame.set_axis(pd.RangeIndex(5, 605, 2, name="id")).to_parquet(path, row_group_size=50)
+    whole, streamed = (TableDataModule(path, "y", stream=s) for s in (False, True))
+    expected, actual = (Rows.join(list(d.predict_dataloader())).x for d in (whole, streamed))
+    assert expected.shape == (300, 2 if layout == "folder" else 3)
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+    assert Rows.join(list(streamed.test_dataloader())).row_id.dtype == torch.long

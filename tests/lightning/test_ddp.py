@@ -25,14 +25,16 @@ def stream(folder):
 def train_all(folder):
     seed, results = int(os.environ["LOCAL_RANK"]), {}
     trees = TreeMLP("binary", seed=seed, **SMALL)
+    frozen = TreeMLP().requires_grad_(False)
     for name, model, n_epochs, data, test in [
         ("trees", trees, 15, TRAIN, HELD_OUT),
-        ("calibration", SMPCalibration(trees), 1, HELD_OUT, HELD_OUT),
+        ("calibration", SMPCalibration(frozen), 1, HELD_OUT, HELD_OUT),
         ("imputation", SinkhornImputation(seed=seed), 2, TRAIN, HELD_OUT),
         ("stream", TreeMLP(seed=seed, **SMALL), 3, stream(folder), stream(folder)),
     ]:
         trainer = make_trainer(n_epochs, devices=2, strategy="ddp")
         trainer.fit(model, data)
+        frozen.load_state_dict(trees.state_dict())
         n_steps = trainer.fit_loop.total_batch_idx + 1
         scores = trainer.test(model, test, verbose=False)[0]
         results[name] = {"state": model.state_dict(), "n_steps": n_steps, "scores": scores}

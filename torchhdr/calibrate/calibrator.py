@@ -10,7 +10,10 @@ from torchhdr.calibrate.temperature import TemperatureCurve
 from torchhdr.core.checks import as_floats, check_fitted, check_labels, check_not_negative
 from torchhdr.core.fitted import FixedDtypeModule, StatefulModule, fitting
 
-_AS_GOOD_AS_INFINITE = 1e8  # masks such as -1e9 stand for minus infinity
+# A logit counts as minus infinity if it is this far below the top: both outright, and as a
+# multiple of the usual lead of the top class. That catches masks such as -1e4, and wild values.
+_FAR, _FAR_IN_LEADS = 500.0, 100.0
+_FAR_ON_ANY_SCALE = 1e8
 
 
 def as_class_logits(logits: Tensor) -> Tensor:
@@ -52,13 +55,14 @@ class SMPCalibrator(FixedDtypeModule, StatefulModule):
 
     _settings = ("n_classes", "penalty", "virtual_weight")
     scale: Tensor  # ()
-    lowest: Tensor  # (), what stands for minus infinity
+    cutoff: Tensor  # (), below the top logit
+    lowest: Tensor  # (), what stands for logits beyond it
 
     def __init__(self, *, penalty: float = 0.01, virtual_weight: float | None = None) -> None:
         super().__init__()
         check_not_negative(penalty=penalty, virtual_weight=virtual_weight)
         self.penalty, self.virtual_weight, self.n_classes = penalty, virtual_weight, 0
-        self.register_empty("scale", "lowest", dtype=torch.float64)
+        self.register_empty("scale", "cutoff", "lowest", dtype=torch.float64)
         self.platt, self.temperature = PlattCurve(), TemperatureCurve()
 
     def fit(self, logits: Any, labels: Any, weight: Any = None) -> Self:
@@ -76,16 +80,19 @@ class SMPCalibrator(FixedDtypeModule, StatefulModule):
             labels, n_classes = check_labels(labels, *logits.shape)
             weight = _mean_one(weight, logits)
             gaps = _below_top(logits)
-            finite = gaps > -_AS_GOOD_AS_INFINITE
+            leads = -gaps.topk(2).values[:, 1]
+            lead = leads[leads < _FAR_ON_ANY_SCALE].nanmedian().nan_to_num(0.0)
+            cutoff = -(_FAR_IN_LEADS * lead).clamp(_FAR, _FAR_ON_ANY_SCALE)
+            finite = gaps > cutoff
             lowest = 2 * (gaps * finite).min()
             lowest = torch.where(lowest < 0, lowest, -1.0)
             gaps = torch.where(finite, gaps, lowest)
             # Two logits differ by twice their deviation.
             scale = (weight * gaps.var(1, correction=0)).mean().sqrt() * (1 + (n_classes == 2))
-            self.to(logits.device)
             self.scale, self.lowest = torch.where(scale > 0, scale, 1.0), lowest
-            self.n_classes = n_classes
+            self.n_classes, self.cutoff = n_classes, cutoff
             self.platt, self.temperature = PlattCurve(), TemperatureCurve()
+            self.to(logits.device)
             virtual_weight = 1 / n_classes if self.virtual_weight is None else self.virtual_weight
             z, labels = self._standardize(logits), labels.to(logits.device)
             self._curve.fit(z, labels, weight, self.penalty, virtual_weight)
@@ -97,7 +104,7 @@ class SMPCalibrator(FixedDtypeModule, StatefulModule):
 
     def _standardize(self, logits: Tensor) -> Tensor:
         gaps = _below_top(logits)
-        gaps = torch.where(gaps <= -_AS_GOOD_AS_INFINITE, self.lowest.to(gaps), gaps)
+        gaps = torch.where(gaps <= self.cutoff.to(gaps), self.lowest.to(gaps), gaps)
         return (gaps[:, 1:] - gaps[:, :1] if self.n_classes == 2 else gaps) / self.scale.to(gaps)
 
     def forward(self, logits: Tensor) -> Tensor:

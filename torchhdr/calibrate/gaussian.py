@@ -194,4 +194,8 @@ def _choose_penalty(x: Tensor, y: Tensor, centre: bool) -> float:
     for rows, targets in zip(rotated.split(4096), y.split(4096), strict=True):
         spare = (1 - centre / len(x) - inverse @ rows.square().T).clamp(min=1e-12)
         totals += ((targets - rows @ coefficients) / spare[..., None]).square().sum((1, 2))
-    return float(penalties[totals.argmin()])
+    # With more features than rows, some must be left over to estimate the noise from.
+    n_free = len(x) - centre
+    freedom = n_free - inverse @ variances.clamp(min=0)
+    enough = freedom >= min(10, max(3, n_free / 4), 0.9 * n_free)
+    return float(penalties[totals.masked_fill(~enough, torch.inf).argmin()])

@@ -41,6 +41,7 @@ class SMPHead(FixedDtypeModule, StatefulModule):
             the largest squared norm of a row, for which the paper proves its bound.
         virtual_weight: If None, one over the number of classes; with "theory", the paper's 1.
         fit_intercept: Whether to add a column of ones, which is penalized like the others.
+            Under "loo" and without logits, its penalty is at most 1.
         standardize: Whether to give each feature variance 1.
         exact: If true, the head keeps its training rows, also in its state dict.
         tolerance: The largest error allowed in a probability.
@@ -119,7 +120,9 @@ class SMPHead(FixedDtypeModule, StatefulModule):
             if logits is not None:
                 loss = replace(loss, offset=_offset(calibrator, as_floats(logits)))
             weight = self._virtual_weight(max(2, loss.n_scores))
-            loss, fit = self._choose_penalty(loss, weight)
+            loss, fit = self._choose_penalty(loss, weight, self.fit_intercept and logits is None)
+            if self.fit_intercept:
+                inputs.scale[-1] /= loss.features[0, -1]
             predictor = Predictor.from_fit(loss, fit, weight, self.exact, self.tolerance)
 
             self.inputs, self.calibrator = inputs, calibrator.to(features.device)
@@ -138,7 +141,9 @@ class SMPHead(FixedDtypeModule, StatefulModule):
             return self.virtual_weight
         return 1.0 if self.penalty == "theory" else 1 / n_classes
 
-    def _choose_penalty(self, loss: RidgeLoss, virtual_weight: float) -> tuple[RidgeLoss, RidgeFit]:
+    def _choose_penalty(
+        self, loss: RidgeLoss, virtual_weight: float, learns_base_rate: bool
+    ) -> tuple[RidgeLoss, RidgeFit]:
         squares = loss.features.square()
         if self.penalty != "loo":
             largest = float(squares.sum(1).max())
@@ -148,6 +153,9 @@ class SMPHead(FixedDtypeModule, StatefulModule):
         best_score, start, n_failures = torch.inf, None, 0
         for multiple in _CANDIDATES:
             candidate = loss.with_penalty(multiple * float(squares.mean()))
+            if learns_base_rate:  # which no penalty should pull towards even
+                ones = loss.features[:, -1:] * candidate.penalty.clamp(min=1).sqrt()
+                candidate = replace(candidate, features=torch.cat([loss.features[:, :-1], ones], 1))
             fit = fit_ridge(candidate, start)
             score, start = leave_one_out_loss(candidate, fit, virtual_weight), fit.coefficients
             n_failures = 0 if score < best_score + _MIN_GAIN else n_failures + 1

@@ -30,7 +30,11 @@ class LinearInputs(FixedDtypeModule):
         check_training_rows(x)
         inputs = cls()
         inputs.fill = observed_moments(x.double())[0]
-        inputs.with_holes = x.isnan().any(0).nonzero().flatten()
+        # The indicators of one category's levels go missing together, and need one flag.
+        missing = x.isnan()
+        repeats = (missing[:, 1:] == missing[:, :-1]).all(0)
+        first = torch.cat([repeats.new_ones(1), ~repeats])
+        inputs.with_holes = (missing.any(0) & first).nonzero().flatten()
         filled = inputs._complete(x)
         shift, scale = torch.zeros_like(filled[0]), torch.ones_like(filled[0])
         if standardize:

@@ -18,9 +18,10 @@ from torchhdr.calibrate.minimize import dot, minimize
 # Plain SMP is the limit of no penalty, which this stands for. It exists on separable rows too.
 PLAIN_PENALTY = 1e-6
 MAX_PARAMETERS = 8192
+MAX_CLASSES = 100  # a query costs their fourth power
 NUMBERS_PER_CHUNK = 2**22
 
-_FIT_TOLERANCE = 1e-8
+FIT_TOLERANCE = 1e-8
 _JITTER = 1e-13  # of the diagonal; it covers rounding where features are collinear
 
 
@@ -194,14 +195,14 @@ class RidgeFit(NamedTuple):
 
 def fit_ridge(loss: RidgeLoss, start: Tensor | None = None) -> RidgeFit:
     """Minimize by damped Newton steps. The result is differentiable in the loss's tensors."""
-    if loss.n_parameters > MAX_PARAMETERS:
+    if loss.n_parameters > MAX_PARAMETERS or loss.n_scores > MAX_CLASSES:
         raise ValueError(
             f"{loss.features.shape[1]:,} features and {max(2, loss.n_scores):,} classes make "
-            f"{loss.n_parameters:,} coefficients; the limit is {MAX_PARAMETERS:,}. "
-            "Use fewer features, or SMPCalibrator, which needs only logits."
+            f"{loss.n_parameters:,} coefficients; the limit is {MAX_PARAMETERS:,}, "
+            f"and {MAX_CLASSES} classes. Use fewer, or SMPCalibrator, which needs only logits."
         )
     start = loss.features.new_zeros(loss.n_parameters) if start is None else start
-    point = minimize(loss.map(Tensor.detach), start.detach()[None], tolerance=_FIT_TOLERANCE)[0]
+    point = minimize(loss.map(Tensor.detach), start.detach()[None], tolerance=FIT_TOLERANCE)[0]
     if torch.is_grad_enabled() and any(t.requires_grad for t in vars(loss).values()):
         # A Newton step from the minimum goes nowhere, but carries its implicit derivative.
         gradient = loss.evaluate(point)[1]

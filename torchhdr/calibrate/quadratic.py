@@ -19,7 +19,8 @@ from torchhdr.calibrate.logistic import (
 from torchhdr.calibrate.minimize import dot, minimize
 
 _TOLERANCE = 1e-9
-_MAX_LEFT_OUT = 2000  # rows; more would not change which penalty is best
+# Rows to leave out: more would not change which penalty is best, and many classes afford fewer.
+_MIN_LEFT_OUT, _MAX_LEFT_OUT, _BUDGET = 100, 2000, 10**7
 
 
 class _Pulls(NamedTuple):
@@ -99,7 +100,8 @@ def label_log_likelihoods(scores: Tensor) -> Tensor:
 def leave_one_out_loss(loss: RidgeLoss, fit: RidgeFit, virtual_weight: float) -> float:
     """Estimate SMP's log loss on new rows, taking each row out by one Newton step."""
     n_rows, n_scores = loss.codes.shape
-    chosen = torch.randperm(n_rows, generator=torch.Generator().manual_seed(0))[:_MAX_LEFT_OUT]
+    n_left_out = min(_MAX_LEFT_OUT, max(_MIN_LEFT_OUT, _BUDGET // n_scores**3))
+    chosen = torch.randperm(n_rows, generator=torch.Generator().manual_seed(0))[:n_left_out]
     total = 0.0
     for rows in chosen.to(loss.codes.device).split(fit.rows_per_chunk(n_scores)):
         features, codes = loss.features[rows], loss.codes[rows]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchhdr.calibrate.logistic import (
+    FIT_TOLERANCE,
     NUMBERS_PER_CHUNK,
     RidgeFit,
     RidgeLoss,
@@ -25,6 +26,10 @@ def score_reach(response: Tensor) -> Tensor:
     if response.shape[-1] > 1:
         own = (own[..., None] + own[..., None, :] - 2 * response).flatten(-2)
     return own.amax(-1).clamp(min=0).sqrt()
+
+
+def _norm(vectors: Tensor, matrix: Tensor) -> Tensor:
+    return dot(vectors @ matrix, vectors)[:, 0].clamp(min=0).sqrt()
 
 
 @dataclass(frozen=True)
@@ -73,27 +78,35 @@ class Refits:
         return value, gradient + self.weight * self._pull_back(probability - self.codes)
 
     def gap(self, point: Tensor, gradient: Tensor) -> Tensor:
-        """Bound the error in any probability by half the error in this pair's score.
+        """Bound the error in any probability, given the gradient."""
+        distance = gradient.norm(dim=1) / self.loss.penalty
+        return self._bound(point, _norm(gradient, self.fit.inverse_hessian), distance)
 
-        The distance to the minimum has two bounds. Strong convexity gives ``|gradient| /
-        penalty``. The other is far smaller away from separation: a loss's curvature falls by at
-        most ``exp(-t)`` when its log-odds move by ``t`` (Bach, 2010), so near the first fit the
-        objective is at least a known fraction of that fit's quadratic model.
-        """
-        penalty, n_scores = self.loss.penalty, self.loss.n_scores
-        distance = gradient.norm(dim=1) / penalty
-        error = distance * self.features.norm(dim=1) * min(n_scores, 2) ** 0.5
-
+    def gap_unseen(self, point: Tensor) -> Tensor:
+        """Bound it without a pass over the rows. With many rows, this is enough."""
         move = point - self.fit.coefficients
-        travelled = dot(move @ self.fit.hessian, move)[:, 0].clamp(min=0).sqrt()
-        decrement = dot(gradient @ self.fit.inverse_hessian, gradient)[:, 0].clamp(min=0).sqrt()
-        share = self.row_reach * decrement * torch.exp(self.row_reach * travelled)
-        radius = (-torch.log1p(-share) / self.row_reach).nan_to_num(torch.inf)
+        own = self.weight * self._pull_back(self._virtual_row(point)[1] - self.codes)
+        modelled = _norm(move @ self.fit.hessian + own, self.fit.inverse_hessian)
+        swing = self.row_reach * _norm(move, self.fit.hessian)
+        decrement = modelled + (swing.expm1() - swing) / self.row_reach + FIT_TOLERANCE
+        return self._bound(point, decrement, torch.full_like(decrement, torch.inf))
 
-        error, distance = error.fmin(radius * self.reach), distance.fmin(radius / penalty.sqrt())
+    def _bound(self, point: Tensor, decrement: Tensor, distance: Tensor) -> Tensor:
+        """Give half of a bound on the error in each pair's score.
+
+        Strong convexity bounds the ``distance`` to the minimum. A second bound is far smaller
+        away from separation. A loss's curvature changes by at most a factor ``exp(t)`` when its
+        log-odds move by ``t`` (Bach, 2010), so near the first fit, the objective is close to that
+        fit's quadratic model. ``decrement`` is the gradient's norm under its inverse Hessian.
+        """
+        error = distance * self.features.norm(dim=1) * min(self.loss.n_scores, 2) ** 0.5
+        swing = self.row_reach * _norm(point - self.fit.coefficients, self.fit.hessian)
+        share = self.row_reach * decrement * swing.exp()
+        radius = (-torch.log1p(-share) / self.row_reach).nan_to_num(torch.inf, torch.inf)
+        error = error.fmin(radius * self.reach)
+        distance = distance.fmin(radius / self.loss.penalty.sqrt())
         error = error + self._score_penalty * distance * (point.norm(dim=1) + distance / 2)
-        bound: Tensor = error / 2
-        return bound
+        return (error / 2).nan_to_num(torch.inf, torch.inf)
 
     def precondition(self, vector: Tensor) -> Tensor:
         """Invert the first fit's Hessian plus the virtual row's, at the starting point."""

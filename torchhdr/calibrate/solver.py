@@ -20,7 +20,13 @@ from torchhdr.calibrate.logistic import (
 from torchhdr.calibrate.minimize import minimize
 from torchhdr.calibrate.quadratic import label_log_likelihoods, pull, stiffness
 from torchhdr.calibrate.refits import Refits, score_reach
-from torchhdr.core.checks import check_labels, check_not_negative, check_positive, check_real
+from torchhdr.core.checks import (
+    as_floats,
+    check_labels,
+    check_not_negative,
+    check_positive,
+    check_real,
+)
 from torchhdr.core.solution import Solution
 
 _MIN_CHEAP_STEPS = 20
@@ -65,6 +71,7 @@ def smp_predict(
         >>> result.solution.exp().round(decimals=3), result.converged
         (tensor([[0.2520, 0.7480]]), tensor([True]))
     """
+    x, queries = as_floats(x), as_floats(queries)
     check_real(x=x, queries=queries)
     if x.ndim != 2 or queries.shape[1:] != x.shape[1:] or not x.numel():
         raise ValueError(
@@ -136,7 +143,7 @@ class Predictor:
     def _quadratic_refits(self, features: Tensor, offset: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Give each label's coefficients and scores, and each query's response."""
         scores, (moves, response) = self.fit.scores(features, offset), self.fit.response(features)
-        force = pull(scores, response, self.virtual_weight, min(1e-4, self.tolerance))
+        force = pull(scores, response, self.virtual_weight, min(1e-4, self.tolerance) / 4)
         return self.fit.coefficients + force @ moves, scores[:, None] + force @ response, response
 
     def _quadratic_scores(self, features: Tensor, offset: Tensor) -> Tensor:
@@ -180,16 +187,19 @@ class _ExactScores(torch.autograd.Function):
         predictor = replace(predictor, loss=predictor.loss.map(Tensor.detach))
         # By then, Newton's costlier steps have paid for themselves.
         n_cheap_steps = max(_MIN_CHEAP_STEPS, predictor.loss.n_parameters // 2)
+        tolerance = predictor.tolerance
         scores, gaps, n_iterations, ctx.minima = [], [], 0, []
         for pairs, start in predictor.refits(*inputs[:2]):
-            result = minimize(
-                pairs, start, tolerance=predictor.tolerance, n_cheap_steps=n_cheap_steps
-            )
-            scores.append(pairs.score(result.solution))
-            gaps.append(result.gap)
-            n_iterations = max(n_iterations, result.n_iterations)
+            minima, gap = start.clone(), pairs.gap_unseen(start)
+            if len(rest := (gap > tolerance).nonzero().flatten()):
+                minima[rest], _, gap[rest], n_steps = minimize(
+                    pairs.take(rest), start[rest], tolerance=tolerance, n_cheap_steps=n_cheap_steps
+                )
+                n_iterations = max(n_iterations, n_steps)
+            scores.append(pairs.score(minima))
+            gaps.append(gap)
             if needs_graph and any(ctx.needs_input_grad):
-                ctx.minima.append(result.solution)
+                ctx.minima.append(minima)
         ctx.predictor = predictor
         ctx.save_for_backward(*inputs)
         ctx.mark_non_differentiable(gap := torch.cat(gaps))

@@ -82,6 +82,10 @@ def check_labels(labels: Any, n_rows: int, n_classes: int | None) -> tuple[Tenso
 
 
 def as_floats(x: Any) -> Tensor:
-    """Take a tensor or an array as floating-point numbers."""
-    x = x if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
-    return x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    """Take a tensor or an array as floating-point numbers, wide enough for its integers."""
+    if not isinstance(x, Tensor):
+        array = np.array(x)
+        x = torch.from_numpy(array.astype(np.float64) if array.dtype == object else array)
+    if x.is_floating_point():
+        return x
+    return x.double() if x.element_size() > 2 else x.to(torch.get_default_dtype())

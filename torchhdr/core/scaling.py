@@ -15,7 +15,9 @@ _LARGEST_SCORE = 3.5
 def observed_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """Give each column's mean and standard deviation; 0 and 1 where they are undefined."""
     precise = x.double()
-    mean = precise.nanmean(0).nan_to_num(0.0)
+    # Rounding must not move the mean of a constant, which would then seem to vary.
+    low, high = precise.nan_to_num(torch.inf).amin(0), precise.nan_to_num(-torch.inf).amax(0)
+    mean = precise.nanmean(0).clamp(low, high).nan_to_num(0.0)
     deviation = (precise - mean).square().nanmean(0).sqrt().to(x.dtype)
     return mean.to(x.dtype), torch.where(deviation > 0, deviation, 1.0)
 

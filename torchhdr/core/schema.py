@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -19,6 +19,7 @@ Kind = Literal["number", "category", "date", "ignored"]
 
 MAX_LEVELS = 10_000
 _FEW_ROWS = 32
+_BLURRED = 1000  # a column this many ranges from 0 has under 10,000 steps in float32
 
 # Spellings of missing, in lower case. The second kind may be a real level of a category.
 MISSING_TEXT = ("", "?", "n/a", "nan", "null", "<na>", "\\n", "#n/a", "#div/0!", "#value!", "#ref!")
@@ -95,6 +96,7 @@ class Column:
     kind: Kind = "number"
     levels: tuple[str, ...] = ()
     strict: bool = False  # if not, padding is ignored, and 0 and 1 match False and True
+    origin: float = 0.0  # subtracted from a number or a date
 
     @cached_property
     def _codes(self) -> dict[str, int]:
@@ -114,10 +116,13 @@ class Column:
             return math.nan
         if self.kind == "category" and kind in (str, int, bool):
             return self._code(value)
-        return value if self.kind == "number" and kind in (float, int) else None
+        return value - self.origin if self.kind == "number" and kind in (float, int) else None
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         """Give numbers, codes or days since 1970; NaN where missing or of an unseen level."""
+        return self._read(cells) - self.origin if self.origin else self._read(cells)
+
+    def _read(self, cells: pd.Series) -> np.ndarray:
         import pandas as pd
 
         if self.kind == "category":
@@ -190,7 +195,7 @@ class Schema:
 
     @cached_property
     def _numeric_names(self) -> list[str] | None:
-        if any(column.kind != "number" for column in self.columns):
+        if any(column.kind != "number" or column.origin for column in self.columns):
             return None
         return [column.name for column in self.columns]
 
@@ -230,6 +235,16 @@ class Schema:
             )
         return x.astype(dtype, copy=False)
 
+    def recentred(self, table: Any) -> Self:
+        """Give an origin to each column, such as a timestamp, that float32 would blur."""
+        x, origins = self.encode(table), {}
+        extremes = zip(np.fmin.reduce(x), np.fmax.reduce(x), strict=True)
+        for column, (low, high) in zip(self.features, extremes, strict=True):
+            if column.kind != "category" and 0 < _BLURRED * (high - low) < abs(low):
+                origins[column.name] = float(low)
+        columns = (replace(c, origin=c.origin + origins.get(c.name, 0.0)) for c in self.columns)
+        return replace(self, columns=tuple(columns))
+
     def to_dict(self) -> dict[str, Any]:
         """Give plain values, for JSON."""
         return asdict(self)
@@ -238,7 +253,8 @@ class Schema:
     def from_dict(cls, state: Mapping[str, Any]) -> Self:
         """Undo :meth:`to_dict`."""
         columns = (
-            Column(c["name"], c["kind"], tuple(c["levels"]), c["strict"]) for c in state["columns"]
+            Column(c["name"], c["kind"], tuple(c["levels"]), c["strict"], c.get("origin", 0.0))
+            for c in state["columns"]
         )
         return cls(tuple(columns), state["named"])
 

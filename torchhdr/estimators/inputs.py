@@ -15,7 +15,7 @@ def target_columns(y: Any, n_rows: int, *, several: bool) -> list[pd.Series]:
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
     if isinstance(y, torch.Tensor):
-        y = y.numpy(force=True)
+        y = (y.double() if y.is_floating_point() else y).numpy(force=True)
     if is_frame(y) or np.ndim(np.asarray(y)) == 2:
         frame = as_frame(y)
         if not several:

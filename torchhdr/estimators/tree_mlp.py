@@ -93,6 +93,8 @@ class _TreeMLPEstimator(SupervisedEstimator):
         )
         device, source = resolve_device(self.device), self._read_forest(eval_set)
         examples = self._read(X, y, sample_weight, schema=source and source.columns.schema_for(X))
+        if source is None and (centred := examples.schema.recentred(X)) != examples.schema:
+            examples = self._read(X, y, sample_weight, schema=centred)
         schema, targets = examples.schema, examples.targets
         task, seed = targets[0].task, draw_seed(self.random_state)
         # Centring in float64 keeps a target such as a timestamp precise in float32.

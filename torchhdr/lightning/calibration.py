@@ -53,6 +53,7 @@ class SMPCalibration(TableModule):
         self.module, self.head = module, build(virtual_weight=virtual_weight, **options)
         self.before, self.after = CalibrationScores(), CalibrationScores()
         self.automatic_optimization = False
+        self.placeholder = nn.Parameter(torch.zeros(()))  # DDP needs one that is not frozen
         self._held_out: dict[str, list[Tensor]] = {}
 
     def _head_inputs(self, x: Any) -> dict[str, Tensor]:
@@ -108,12 +109,18 @@ class SMPCalibration(TableModule):
         # It may have no epochs left, and its callbacks would delete the classifier's checkpoint.
         if loop.total_batch_idx >= 0:
             raise ValueError("This Trainer has fitted a model already. Calibrate with a new one.")
-        if self.table is not None and self.schema is None:
-            self.schema, self.target = self.table.schema, self.table.target
+        self.remember_table()
+        now, then = self.split, getattr(self.module, "split", None)
+        if now and then and now.n_rows == then.n_rows and not now.avoids_training_rows_of(then):
+            raise ValueError(
+                f"The classifier was trained on some of these validation rows: it held out "
+                f"{then.held_out:.0%} of this table, with seed {then.seed}. Split it in the same "
+                "way, with val_fraction set in training too."
+            )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Give one that never steps, since Lightning expects one."""
-        return torch.optim.SGD([torch.zeros(1)])
+        return torch.optim.SGD([self.placeholder])
 
     def on_train_start(self) -> None:
         """Start with no rows."""
@@ -128,7 +135,9 @@ class SMPCalibration(TableModule):
             return
         with evaluating(self.module):
             parts = self._head_inputs(rows.x) | {"labels": rows.target.flatten()}
-        if rows.weight is not None and isinstance(self.head, SMPCalibrator):
+        if rows.weight is not None:
+            if isinstance(self.head, SMPHead):
+                raise ValueError("With last_layer, rows cannot have weights.")
             parts["weight"] = rows.weight
         for name, part in parts.items():
             self._held_out.setdefault(name, []).append(part[:n_own])

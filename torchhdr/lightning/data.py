@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,18 @@ _MAX_HELD_CELLS = 10**8
 _SAMPLED_ROWS, _SAMPLED_CELLS = 250_000, 2 * 10**7
 _PARTS = ("test", "val", "train")
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+class Split(NamedTuple):
+    """A table's size, and which share of it is for validation and testing."""
+
+    n_rows: int
+    seed: int
+    held_out: float
+
+    def avoids_training_rows_of(self, other: "Split") -> bool:
+        """Tell whether every row held out here was held out there too."""
+        return self.seed == other.seed and self.held_out <= other.held_out + 1e-9
 
 
 class TableDataModule(LightningDataModule):
@@ -128,6 +140,8 @@ class TableDataModule(LightningDataModule):
             )
             _check_not_empty(len(rows), "train")
             self._schema = infer_schema(rows, self.categorical, keep_empty=not self.target_name)
+            if self.target_name is not None:
+                self._schema = self._schema.recentred(rows)
         return self._schema
 
     @property
@@ -143,6 +157,12 @@ class TableDataModule(LightningDataModule):
                 cells = pd.concat(chunk[: MAX_CLASSES + 2] for chunk in chunks)
             self._target = Target.of_classes(name, cells) if classes else Target(name)
         return self._target
+
+    @property
+    def split(self) -> Split:
+        """What decides which rows are held out."""
+        n_rows = len(self.frame) if self._streamed is None else self._streamed.n_rows
+        return Split(n_rows, self.seed, self.val_fraction + self.test_fraction)
 
     def _select(self, frame: pd.DataFrame, part: str) -> pd.DataFrame:
         """Give the rows of one part; for "predict", all."""
@@ -167,7 +187,11 @@ class TableDataModule(LightningDataModule):
         if part != "predict" and (target := self.target) is not None:
             encoded = target.encode(frame[target.name])
             y = torch.tensor(encoded, dtype=torch.long if target.classes else torch.float32)
-        ids = torch.arange(len(x)) if self._streamed is None else torch.tensor(frame.index)
+        ids = (
+            torch.arange(len(x))
+            if self._streamed is None
+            else torch.tensor(frame.index.to_numpy(np.int64))
+        )
         return Rows(x, y, ids)
 
     def _loader(self, part: str) -> DataLoader[Rows]:
@@ -190,14 +214,15 @@ class TableDataModule(LightningDataModule):
         if part not in self._sizes:
             names = [self.target_name] if self.target_name and part != "predict" else []
             self._sizes[part] = sum(len(self._select(rows, part)) for rows in file.chunks(names))
-        _check_not_empty(self._sizes[part], part)
+        n_processes = self.trainer.world_size if self.trainer else 1
+        _check_not_empty(self._sizes[part] // n_processes, part)
         return RowStream(
             chunks,
             lambda: self._encode(self._select(self.frame, part), part),
             self._sizes[part],
             choose_batch_size(self.batch_size, self._sizes[part]),
             self.trainer.global_rank if self.trainer else 0,
-            self.trainer.world_size if self.trainer else 1,
+            n_processes,
             allow_empty=part != "train",
         )
 

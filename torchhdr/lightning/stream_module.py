@@ -60,7 +60,7 @@ class StreamModule(TableModule):
         if self.trainer.precision == "16-mixed":
             raise ValueError("This model computes in float64. Leave out precision='16-mixed'.")
         if self.table is not None:
-            self.schema, self.target = self.table.schema, self.table.target
+            self.remember_table()
             if (
                 self.target
                 and self.task

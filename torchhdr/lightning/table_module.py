@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from torchhdr.core.checks import as_floats
 from torchhdr.core.fitted import from_json_tensor, to_json_tensor
 from torchhdr.core.schema import Schema
 from torchhdr.lightning.batches import Rows, sample_rows
-from torchhdr.lightning.data import TableDataModule
+from torchhdr.lightning.data import Split, TableDataModule
 from torchhdr.tables.target import Target
 
 _MAX_SAMPLED_ROWS = 200_000
@@ -31,6 +32,7 @@ class TableModule(LightningModule):
         super().__init__()
         self.schema: Schema | None = None
         self.target: Target | None = None
+        self.split: Split | None = None
 
     @property
     def table(self) -> TableDataModule | None:
@@ -54,12 +56,16 @@ class TableModule(LightningModule):
         source = self.trainer.fit_loop.epoch_loop.val_loop._data_source
         return self.trainer.enable_validation and source.dataloader() != []
 
+    def remember_table(self) -> None:
+        """Note how the Trainer's table, if it has one, is encoded and split."""
+        if (table := self.table) is not None:
+            self.schema, self.target, self.split = table.schema, table.target, table.split
+
     def build_once(self, build: Callable[[], None]) -> None:
         """Build in the first process and copy to the others, unless a checkpoint is coming."""
         if _is_resuming():
             return
-        if self.table is not None:
-            self.schema, self.target = self.table.schema, self.table.target
+        self.remember_table()
         if self.trainer.is_global_zero:
             build()
         if self.trainer.world_size > 1:
@@ -86,19 +92,21 @@ class TableModule(LightningModule):
     def encode(self, x: Any) -> Tensor:
         """Take a tensor as it is, and code a frame or an array like the training table."""
         if not isinstance(x, Tensor):
-            x = torch.as_tensor(x if self.schema is None else self.schema.encode_finite(x))
+            x = as_floats(x if self.schema is None else self.schema.encode_finite(x)).to(self.dtype)
         return x.to(self.device)
 
     def get_extra_state(self) -> Tensor:
         """Save the encoding."""
         parts = {"schema": self.schema, "target": self.target}
-        return to_json_tensor({name: part and part.to_dict() for name, part in parts.items()})
+        plain = {name: part and part.to_dict() for name, part in parts.items()}
+        return to_json_tensor(plain | {"split": self.split})
 
     def set_extra_state(self, state: Tensor) -> None:
         """Load it."""
         parts = from_json_tensor(state)
         self.schema = parts["schema"] and Schema.from_dict(parts["schema"])
         self.target = parts["target"] and Target.from_dict(parts["target"])
+        self.split = Split(*parts["split"]) if parts.get("split") else None
         TableModule.setup(self, "load")
 
     def keep_plain_hyperparameters(self, **replacements: Any) -> None:

@@ -43,6 +43,7 @@ class CalibrationScores(Metric):
         self.sums = self.sums.index_add(1, bins, terms.to(self.sums))
 
     def compute(self) -> dict[str, Tensor]:
+        self._pooled = self.sums  # only in here does it hold every process's rows
         count, confidence, hits, loss, brier = self.sums
         totals = {"log_loss": loss, "brier": brier, "calibration_error": (confidence - hits).abs()}
         return {name: (total.sum() / count.sum()).float() for name, total in totals.items()}
@@ -52,7 +53,8 @@ class CalibrationScores(Metric):
         from matplotlib import pyplot
 
         ax = ax or pyplot.subplots()[1]
-        count, confidence, hits = self.sums[:3, self.sums[0] > 0].cpu()
+        self.compute()
+        count, confidence, hits = self._pooled[:3, self._pooled[0] > 0].cpu()
         (line,) = ax.plot(confidence / count, hits / count, label=label)
         ax.scatter(*line.get_data(), s=10 + 200 * count / count.sum(), color=line.get_color())
         ax.axline((0.5, 0.5), (1, 1), color="grey", linestyle=":")

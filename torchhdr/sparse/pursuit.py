@@ -43,7 +43,7 @@ def basis_pursuit(
         y: The measurements.
         noise_level: A bound on the Euclidean norm of the noise: one, or one for each signal.
         tolerance: On the gap, which is the largest of the relative duality gap, primal
-            infeasibility and dual infeasibility. If None, 1e-6, or 1e-4 in single precision.
+            infeasibility and dual infeasibility. If None, 1e-6, or 1e-5 in single precision.
         max_iterations: Signals that need more come back with ``converged`` false.
 
     Raises:
@@ -117,7 +117,7 @@ def _pursue(
     matrices = _check_maps(maps)
     dtype = common_dtype(y, *matrices)
     rounding = torch.finfo(dtype).eps
-    tolerance = tolerance or (1e-6 if rounding < 1e-10 else 1e-4)
+    tolerance = tolerance or (1e-6 if rounding < 1e-10 else 1e-5)
     # Functions must get the precision that they were written for.
     working = torch.promote_types(dtype, torch.float64) if len(matrices) == len(maps) else dtype
     batch, rows = y.shape[:-1], y.reshape(-1, y.shape[-1]).to(working)

@@ -77,7 +77,9 @@ def _infer_column(name: str, cells: pd.Series, categorical: bool) -> Column:
     cells = cells.dropna()
     if not categorical:
         content = pd.api.types.infer_dtype(cells)
-        if content in ("datetime64", "datetime", "date"):
+        if content in ("datetime64", "datetime", "date") or (
+            content == "string" and _holds_dates(cells)
+        ):
             return Column(name, "date")
         if content != "boolean" and _holds_numbers(name, cells):
             return Column(name)
@@ -90,6 +92,14 @@ def _infer_column(name: str, cells: pd.Series, categorical: bool) -> Column:
             "Drop it, or group its rare levels."
         )
     return Column(name, "category", tuple(levels))
+
+
+def _holds_dates(cells: pd.Series) -> bool:
+    """Tell whether text is all ISO dates, the one form that cannot be misread."""
+    texts = cells.drop_duplicates()
+    if not all(part.str.match(r"\d{4}-\d\d-\d\d").all() for part in (texts.iloc[:10], texts)):
+        return False
+    return bool(pd.to_datetime(texts, errors="coerce", utc=True, format="ISO8601").notna().all())
 
 
 def _holds_numbers(name: str, cells: pd.Series) -> bool:
