@@ -109,7 +109,6 @@ def test_regret_against_every_pruning_is_at_most_its_size_times_log_2():
 
 
 def test_two_rows_share_a_cell_as_in_a_mondrian_process():
-    # The corners come first, so that the ranges never change.
     x = np.array([[0, 0], [1, 10], [0.3, 2], [0.9, 5], [0.35, 6], [0.5, 1]])
     forest = AggregatedMondrianForest(2, 1, dirichlet=None, n_trees=1500)
     forest.learn(x, np.arange(6))
@@ -127,18 +126,20 @@ def test_batches_threads_and_restoring_do_not_change_the_model(dirichlet, y):
     def make():
         return AggregatedMondrianForest(4, 3 if dirichlet else 1, dirichlet=dirichlet, n_trees=3)
 
+    # Batches do matter while they widen the ranges, so the extremes come first.
+    x = np.vstack([X.min(0), X.max(0), X[2:]])
     whole, threads = make(), torch.get_num_threads()
     try:
         torch.set_num_threads(2)
-        whole.learn(X, y)
+        whole.learn(x, y)
         expected = whole.predict(X + 0.1)
     finally:
         torch.set_num_threads(threads)
     first, second = make(), make()
     for row in range(150):
-        first.learn(X[[row]], y[[row]])
+        first.learn(x[[row]], y[[row]])
     second.restore(first.state())
-    second.learn(X[150:], y[150:])
+    second.learn(x[150:], y[150:])
     assert_array_equal(second.predict(X + 0.1), expected)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
-from torchhdr.core.checks import check_choice, check_positive
+from torchhdr.core.checks import check_choice, check_not_negative, check_positive
 from torchhdr.estimators.forest import ForestEstimator, check_counts, target_matrix
 from torchhdr.estimators.supervised import Classifier, Examples, Regressor
 from torchhdr.forests import losses
@@ -38,7 +38,8 @@ class _BoostingEstimator(ForestEstimator):
 
     def _check_options(self) -> None:
         check_choice("variant", self.variant, VARIANTS)
-        check_positive(proximal_step=self.proximal_step, learning_rate=self.learning_rate)
+        for check in (check_positive, check_not_negative):  # the second refuses infinity
+            check(proximal_step=self.proximal_step, learning_rate=self.learning_rate)
         counts = ("n_estimators", "max_depth", "min_samples_leaf", "max_bins", "patience")
         check_counts(**{name: getattr(self, name) for name in counts})
         if self.max_bins == 1:

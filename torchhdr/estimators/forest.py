@@ -82,7 +82,7 @@ class ForestEstimator(TreeEstimator):
 
 def as_tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
     """View arrays as tensors, for saving."""
-    return {name: torch.from_numpy(np.require(a, requirements="CW")) for name, a in arrays.items()}
+    return {name: torch.from_numpy(np.require(a, None, ["C", "W"])) for name, a in arrays.items()}
 
 
 def check_counts(**values: int | None) -> None:

@@ -112,7 +112,7 @@ class _AMFEstimator(TreeEstimator):
         examples = self._read(X, y, classes=classes)
         examples = order_levels(_keep_empty_columns(examples, X, self.categorical))
         seed = draw_seed(self.random_state)
-        options = self._task_options(examples) | {
+        options: dict[str, Any] = self._task_options(examples) | {
             "n_features": examples.x.shape[1],
             "n_trees": self.n_estimators,
             "step": self.step,

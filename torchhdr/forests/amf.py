@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from torchhdr.core.checks import check_positive
+from torchhdr.core.checks import check_not_negative, check_positive
 from torchhdr.core.compiled import count_parts, run_in_parts
 from torchhdr.forests import amf_cpu
 from torchhdr.forests.draws import make_streams
@@ -21,8 +21,8 @@ _FEW_ROWS = 8  # for these, waking threads costs more than it saves
 class AggregatedMondrianForest:
     """Mondrian trees that grow row by row, each averaging exactly over all its prunings.
 
-    Lengths are measured in each column's range so far, and squared errors in the target's
-    variance so far, so nothing needs scaling. Rows are rounded to float32.
+    Lengths are measured in each column's range up to the end of the batch, and squared errors
+    in the target's variance so far, so nothing needs scaling. Rows are rounded to float32.
 
     Args:
         n_features: The number of columns.
@@ -58,10 +58,11 @@ class AggregatedMondrianForest:
     ) -> None:
         check_positive(n_features=n_features, n_outputs=n_outputs, n_trees=n_trees)
         check_positive(dirichlet=dirichlet, step=step, max_megabytes=max_megabytes)
+        check_not_negative(dirichlet=dirichlet, step=step)  # which also refuses infinity
         self.n_features, self.n_outputs, self.dirichlet = n_features, n_outputs, dirichlet
         self.step, self.split_pure, self.charge_first_row = step, split_pure, charge_first_row
         # The kernels take these in this order.
-        self.nodes = {
+        self.nodes: dict[str, np.ndarray] = {
             "left": np.zeros((n_trees, 1), np.int32),
             "feature": np.zeros((n_trees, 1), np.int32),
             "threshold": np.zeros((n_trees, 1), np.float32),
@@ -96,20 +97,17 @@ class AggregatedMondrianForest:
             raise ValueError("The target holds NaN or infinity. Leave those rows out.")
         if self.dirichlet and ((y < 0) | (y >= self.n_outputs) | (y % 1 > 0)).any():
             raise ValueError(f"Labels must be integers from 0 to {self.n_outputs - 1}.")
+        if not len(x):
+            return
         self._place_stand_ins(x)
         x, y = self._fill(x), y.reshape(shape)
+        low, high = self._ranges(x)
         for start in range(0, len(x), _ROWS_PER_CHUNK):
             chunk = slice(start, start + _ROWS_PER_CHUNK)
-            self._learn_chunk(x[chunk], y[chunk])
+            self._learn_chunk(x[chunk], y[chunk], _inverse(high - low))
 
-    def _learn_chunk(self, x: np.ndarray, y: np.ndarray) -> None:
+    def _learn_chunk(self, x: np.ndarray, y: np.ndarray, axis_weight: np.ndarray) -> None:
         self._reserve(int(self.n_nodes.max()) + 2 * len(x))
-        low, high = self.nodes["box"][0, 0].astype(np.float64) if self.n_rows else x[[0, 0]]
-        spread = np.subtract(
-            np.maximum(np.maximum.accumulate(x), high),
-            np.minimum(np.minimum.accumulate(x), low),
-            dtype=np.float64,
-        )
         if self.dirichlet:
             label, y = y[:, 0].astype(np.int64), np.empty((len(x), 0))
             rate = np.full((len(x), 1), float(self.step))
@@ -123,7 +121,7 @@ class AggregatedMondrianForest:
             amf_cpu.learn_parts,
             count_parts() if len(x) > _FEW_ROWS else 1,
             *(*self.nodes.values(), self.n_nodes, self.streams),
-            *(x, label, np.array(y, order="C"), _inverse(spread), rate),
+            *(x, label, np.array(y, order="C"), axis_weight, rate),
             *(
                 first_loss * self.charge_first_row,
                 float(self.dirichlet or 0),
@@ -231,13 +229,17 @@ class AggregatedMondrianForest:
             raise ValueError("x holds values beyond 3e38. Use NaN for missing ones.")
         return x
 
+    def _ranges(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Give each column's lowest and highest value, in these rows and all earlier ones."""
+        low, high = self.nodes["box"][0, 0] if self.n_rows else x[[0, 0]]
+        low, high = np.fmin(np.fmin.reduce(x), low), np.fmax(np.fmax.reduce(x), high)
+        return low.astype(np.float64), high.astype(np.float64)
+
     def _place_stand_ins(self, x: np.ndarray) -> None:
         """Fix a column's stand-in when its first hole arrives."""
         new = np.isnan(x).any(0) & np.isnan(self.stand_in)
         if new.any():
-            seen = np.vstack([x, self.nodes["box"][0, 0]] if self.n_rows else [x], dtype=np.float64)
-            values = stand_ins(np.fmin.reduce(seen), np.fmax.reduce(seen))
-            self.stand_in[new] = values[new].astype(np.float32)
+            self.stand_in[new] = stand_ins(*self._ranges(x))[new].astype(np.float32)
 
     def _fill(self, x: np.ndarray) -> np.ndarray:
         np.copyto(x, self.stand_in, where=np.isnan(x))

@@ -17,6 +17,7 @@ TIME, COUNT, OWN_WEIGHT, TREE_WEIGHT = range(4)
 _LOG_2 = float(np.log(2))
 _NEGLIGIBLE = 1e-18  # a share of a prediction that rounding would lose
 _DECISIVE = float(-np.log(_NEGLIGIBLE))
+_ROWS_PER_BLOCK = 64  # they go down a tree together, so that their memory reads overlap
 # A cell of one class is left uncut only while it is not large. One that was left so, and then
 # draws a crowd, is reopened.
 _LARGE_SHARE, _LARGE_COUNT, _CROWD = 1 / 32, 3.0, 64.0
@@ -74,7 +75,7 @@ def _learn_tree(nodes: tuple[Any, ...], size: int, stream: Any, rows: tuple[Any,
                     for axis in range(n_features):
                         value = np.float64(x[row, axis])
                         gap = max(box[node, 0, axis] - value, value - box[node, 1, axis], 0.0)
-                        excess[axis] = gap * axis_weight[row, axis]
+                        excess[axis] = gap * axis_weight[axis]
                         distance += excess[axis]
                     time = born - np.log(uniform(stream)) / distance
                     if time < record[node, TIME]:
@@ -122,7 +123,7 @@ def _learn_tree(nodes: tuple[Any, ...], size: int, stream: Any, rows: tuple[Any,
 
 @kernel
 def _insert_cut(
-    nodes: tuple[Any, ...], node: int, pair: int, axis: int, value: Any, position: float
+    nodes: tuple[Any, ...], node: Any, pair: int, axis: int, value: Any, position: float
 ) -> None:
     """Cut between a node's box and a value outside it. All that it was moves into one child."""
     left, feature, threshold, share, record, sums, box = nodes
@@ -153,25 +154,39 @@ def learn_parts(n_parts: int, arrays: tuple[Any, ...]) -> None:
 def predict_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
     """Add every tree's mixture of the forecasts along a row's path, for some of the rows."""
     left, feature, threshold, share, record, sums, x, dirichlet, out = arrays
-    width = out.shape[1]
+    first, last = len(x) * part // n_parts, len(x) * (part + 1) // n_parts
     for tree in range(len(left)):
-        for row in range(len(x) * part // n_parts, len(x) * (part + 1) // n_parts):
-            node, remaining = 0, 1.0
-            while True:
-                taken = remaining * share[tree, node]
+        nodes = left[tree], feature[tree], threshold[tree], share[tree], record[tree], sums[tree]
+        _predict_tree(nodes, x[first:last], dirichlet, out[first:last])
+
+
+@kernel
+def _predict_tree(nodes: tuple[Any, ...], x: np.ndarray, dirichlet: float, out: np.ndarray) -> None:
+    left, feature, threshold, share, record, sums = nodes
+    width = out.shape[1]
+    rows, places = np.empty(_ROWS_PER_BLOCK, np.uint64), np.empty(_ROWS_PER_BLOCK, np.uint32)
+    remaining = np.empty(_ROWS_PER_BLOCK)
+    for start in range(0, len(x), _ROWS_PER_BLOCK):
+        n_moving = min(_ROWS_PER_BLOCK, len(x) - start)
+        for slot in range(n_moving):
+            rows[slot], places[slot], remaining[slot] = start + slot, 0, 1.0
+        while n_moving:
+            kept = 0
+            for slot in range(n_moving):
+                row, node = rows[slot], places[slot]
+                taken = remaining[slot] * share[node]
                 if taken > _NEGLIGIBLE:
-                    scale = taken / (record[tree, node, COUNT] + dirichlet * width)
+                    scale = taken / (record[node, COUNT] + dirichlet * width)
                     for output in range(width):
-                        out[row, output] += scale * (sums[tree, node, output] + dirichlet)
-                remaining -= taken
-                child = left[tree, node]
-                if child == 0 or remaining < _NEGLIGIBLE:
-                    break
-                value = x[row, feature[tree, node]]
-                right = value > threshold[tree, node]
-                if np.isnan(value):
-                    right = record[tree, child + 1, COUNT] > record[tree, child, COUNT]
-                node = child + right
+                        out[row, output] += scale * (sums[node, output] + dirichlet)
+                child, value = left[node], x[row, np.uint32(feature[node])]
+                right = value > threshold[node]
+                if np.isnan(value) and child:
+                    right = record[child + 1, COUNT] > record[child, COUNT]
+                rest = remaining[slot] - taken
+                rows[kept], places[kept], remaining[kept] = row, child + right, rest
+                kept += (child != 0) & (rest > _NEGLIGIBLE)
+            n_moving = kept
 
 
 @parallel_kernel

@@ -65,7 +65,7 @@ def boost(
         order, n_training = held_out.argsort(kind="stable"), np.count_nonzero(~held_out)
         x, y, weight = x[order], y[order], None if weight is None else weight[order]
         training, judged = slice(n_training), slice(n_training, None)
-    x, targets = np.require(x, np.float64, "CW"), np.ascontiguousarray(y.T)
+    x, targets = np.require(x, np.float64, ["C", "W"]), np.ascontiguousarray(y.T)
     own_weight = None if weight is None else weight[training] / weight[training].mean()
     grow: Callable[[np.ndarray], Forest] = (
         ExactSplitTrees(x[training], own_weight, depth=depth, min_rows=min_rows, seed=seed)

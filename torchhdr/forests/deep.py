@@ -55,7 +55,8 @@ def grow_deep_forest(
         truth = (y == np.arange(n_classes)).astype(np.float64)
         mean, deviation = np.zeros(n_classes), np.ones(n_classes)
     generator = np.random.default_rng(seed)
-    inputs, levels, errors, best_share = x, [], [], 0.0
+    levels: list[tuple[Forest, Forest]] = []
+    inputs, errors, best_share = x, [], 0.0
     while len(levels) < max_levels:
         models = _make_models(n_classes is not None, len(levels), n_trees, depth, generator)
         grown = [_grow(model, inputs, y, truth, weight) for model in models]
@@ -113,7 +114,7 @@ def _make_models(
         if classify
         else (ensemble.RandomForestRegressor, ensemble.ExtraTreesRegressor)
     )
-    breiman = {
+    breiman: dict[str, Any] = {
         "max_features": "sqrt" if classify else _REGRESSION_FEATURES,
         "min_samples_leaf": _LATER_LEAF_ROWS if level else 1,
     }

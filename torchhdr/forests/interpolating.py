@@ -1,4 +1,4 @@
-"""The forests that Arnould, Boyer and Scornet (2023) follow into the interpolating regime."""
+"""The forests that Arnould, Boyer and Scornet (2022) follow into the interpolating regime."""
 
 from dataclasses import replace
 from typing import Literal, get_args

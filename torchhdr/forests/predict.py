@@ -13,7 +13,7 @@ _NO_SETS = (np.empty(0, np.int32), np.empty(0, bool))
 
 def find_leaves(forest: Forest, x: np.ndarray) -> np.ndarray:
     """Give the node that each row reaches in each tree, as ``(n_rows, n_trees)``."""
-    rows = torch.from_numpy(np.require(x, np.float64, "CW"))
+    rows = torch.from_numpy(np.require(x, np.float64, ["C", "W"]))
     nodes = (forest.children, forest.feature, forest.threshold, forest.missing_right)
     depth, roots = len(forest.splits_at_depth), forest.roots.astype(np.int32)
     return walk_cpu.find_leaves(rows, depth, roots, *nodes, *_NO_SETS).numpy()

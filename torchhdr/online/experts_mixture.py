@@ -96,7 +96,7 @@ class ExpertMixture(nn.Module):
         unit = (high - low) ** 2 * (1 if isinstance(self.rule, DecreasingHedge) else 2)
 
         def loss(values: Tensor) -> Tensor:
-            return ((values.double() - y.view(-1, 1)).square() / unit).clamp(max=1)
+            return ((values.double() - y.reshape(-1, 1)).square() / unit).clamp(max=1)
 
         if isinstance(self.rule, GrowingHedge):
             played = self.rule.update(

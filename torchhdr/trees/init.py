@@ -213,7 +213,7 @@ def _check_widths(layers: list[nn.Linear], network: TreeNetwork) -> None:
         raise ValueError(
             f"The MLP takes {layers[0].in_features} features; the model, {n_features}."
         )
-    needs = []
+    needs: list[tuple[str, int]] = []
     for level in network.levels:
         leaves = count_leaves(cast(ExactTrees, level.trees).splits)
         sizes = {"splits": int(leaves.sum()) - len(leaves), "leaves": int(leaves.sum())}
