@@ -11,7 +11,7 @@ from benchmarks.common import median_times, print_header, print_row
 from torchhdr.core.scaling import observed_moments
 from torchhdr.impute.soft_impute import choose_penalty, soft_impute
 
-SHAPES = [(100, 20), (2000, 100), (20_000, 20), (500, 500), (100, 2000)]
+SHAPES = [(100, 20), (2000, 100), (5000, 20), (300, 300), (100, 1000)]
 RANK, NOISE, RATE = 5, 0.5, 0.3
 
 
@@ -66,7 +66,7 @@ def main() -> None:
             "ours": partial(soft_impute, x, penalty),
             "plain": partial(run_plain_loop, x, penalty, n_plain),
         }
-        own, plain = (1e3 * seconds for seconds in median_times(calls, 3).values())
+        own, plain = (1e3 * seconds for seconds in median_times(calls, 5).values())
         print_row([f"{shape[0]} x {shape[1]}", ours.n_iterations, n_plain, own, plain, plain / own])
 
 

@@ -54,7 +54,8 @@ def test_slopes_and_penalty_are_reported():
     assert imputer.slopes_[3] < 0
     chosen = LowRankImputer().fit(DATA.x)
     again = LowRankImputer(penalty=chosen.penalty_).fit(DATA.x)
-    np.testing.assert_allclose(again.transform(DATA.x), chosen.transform(DATA.x), rtol=0.01)
+    change = again.transform(DATA.x) - chosen.transform(DATA.x)
+    assert abs(change / DATA.truth.std(0).numpy()).max() < 0.02  # two starts, one tolerance
     assert LowRankImputer(penalty=20.0, mnar_columns=[0]).fit(DATA.x).rank_ == 1
 
 

@@ -101,6 +101,11 @@ def test_penalty_is_for_the_whole_table_even_if_rows_are_sampled():
     assert (layer.codec.encode(layer(x)) - expected)[x.isnan()].abs().mean() < 0.01
 
 
+def test_penalty_too_small_to_converge_is_reported():
+    with pytest.warns(UserWarning, match="Give a larger penalty"):
+        LowRankLayer(8, penalty=1e-7).fit(DATA.x[:40])
+
+
 def test_gradients_agree_with_finite_differences(layer):
     layer, x = copy.deepcopy(layer).double(), DATA.x[:3]
 

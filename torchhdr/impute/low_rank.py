@@ -1,6 +1,7 @@
 """Low-rank imputation as a layer: softImpute, or EM for columns that mask themselves."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -87,10 +88,8 @@ class LowRankLayer(FactorLayer):
         z = self.codec.encode(rows.double())
         # Singular values grow as the root of the number of rows.
         growth = math.sqrt(len(x) / len(z))
-        penalty, mechanism = (
-            self.penalty and self.penalty / growth,
-            torch.zeros_like(self.mechanism),
-        )
+        penalty = None if self.penalty is None else self.penalty / growth
+        mechanism = torch.zeros_like(self.mechanism)
         if columns:
             rank = None if penalty is None else _soft_impute(z, penalty).loadings.shape[1]
             factors, found = fit_self_masking(z[:MAX_EM_ROWS], self._coordinates(columns), rank)
@@ -140,7 +139,10 @@ class LowRankLayer(FactorLayer):
 
 
 def _soft_impute(z: Tensor, penalty: float, guess: Tensor | None = None) -> Factors:
-    solution = soft_impute(z, penalty, start=guess).solution
+    solution, converged, _, n_iterations = soft_impute(z, penalty, start=guess)
+    if not converged:
+        message = f"softImpute did not converge in {n_iterations} steps. Give a larger penalty."
+        warnings.warn(message, stacklevel=2)
     mean, loadings = _ridge_form(solution, penalty)
     noise = _noise_variance(z - solution, loadings)
     return Factors(mean, loadings * noise.sqrt(), noise.expand(len(mean)))
@@ -149,7 +151,7 @@ def _soft_impute(z: Tensor, penalty: float, guess: Tensor | None = None) -> Fact
 def _ridge_form(solution: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
     """Give the means and loadings under which, with unit noise, a row is filled as it was here."""
     fit = shrink(solution, 1e-6 * math.sqrt(len(solution)))  # below which lies only rounding
-    loadings = fit.directions * (fit.values / penalty).sqrt()
+    loadings = fit.basis[:, : len(fit.values)] * (fit.values / penalty).sqrt()
     return fit.mean, loadings if len(fit.values) else torch.zeros_like(fit.mean[:, None])
 
 

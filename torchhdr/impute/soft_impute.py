@@ -14,16 +14,16 @@ _N_SPARE = 10  # directions followed beyond the rank, so that the rank can grow
 _PATH_STEP, _PATH_LENGTH = 0.7, 20  # down to a thousandth of the largest useful penalty
 _PATH_TOLERANCE = 1e-2
 _PATIENCE = 2
+_LEAST_GAIN = 0.005  # a tall table's error levels off, while smaller penalties take ever longer
 
 
 class Shrunk(NamedTuple):
-    """A matrix of column means plus a part of low rank, ``U diag(values) directions^T``."""
+    """A matrix of column means plus a part of low rank, ``U diag(values) basis^T``."""
 
     matrix: Tensor  # (n_rows, n_features)
     mean: Tensor  # (n_features,)
     values: Tensor  # (rank,), falling
-    directions: Tensor  # (n_features, rank), orthonormal
-    basis: Tensor  # the directions, then a few of the next
+    basis: Tensor  # (n_features, rank or a few more), orthonormal
 
 
 def shrink(x: Tensor, penalty: float, basis: Tensor | None = None) -> Shrunk:
@@ -38,15 +38,22 @@ def shrink(x: Tensor, penalty: float, basis: Tensor | None = None) -> Shrunk:
     if basis is not None:
         basis = torch.linalg.qr(centred.T @ (centred @ basis)).Q
         centred = centred @ basis
-    tall = centred.shape[0] >= centred.shape[1]
-    squares, vectors = torch.linalg.eigh(centred.T @ centred if tall else centred @ centred.T)
-    rank = int((squares > penalty**2).sum())
-    values, vectors = squares.flip(0)[:rank].sqrt(), vectors.flip(1)[:, : rank + _N_SPARE]
-    right = vectors if tall else functional.normalize(centred.T @ vectors, dim=0, eps=1e-300)
-    scores = centred @ right[:, :rank]
-    basis = right if basis is None else basis @ right
-    matrix = torch.addmm(mean, scores, (basis[:, :rank] * (1 - penalty / values)).T)
-    return Shrunk(matrix, mean, values - penalty, basis[:, :rank], basis)
+    n_rows, width = centred.shape
+    squares, vectors = torch.linalg.eigh(
+        centred.T @ centred if n_rows >= width else centred @ centred.T
+    )
+    rank = int(torch.count_nonzero(squares > penalty**2))
+    singular, vectors = squares.flip(0)[:rank].sqrt(), vectors[:, -rank - _N_SPARE :].flip(1)
+    values, kept = singular - penalty, vectors[:, :rank]
+    if n_rows < width:
+        basis = functional.normalize(vectors.T @ centred, eps=1e-300).T
+        factors = kept * values, basis[:, :rank].T
+    else:
+        basis = vectors if basis is None else basis @ vectors
+        back = (basis[:, :rank] * (values / singular)).T
+        # At a high rank, one product with the rows is cheaper than two.
+        factors = (centred, kept @ back) if 2 * rank > x.shape[1] else (centred @ kept, back)
+    return Shrunk(torch.addmm(mean, *factors), mean, values, basis)
 
 
 def soft_impute(
@@ -102,16 +109,19 @@ def soft_impute(
         subgradient = change = latest - point
         if n_bernoulli:
             subgradient = change - weight * (latest.sigmoid() - point.sigmoid())
-        gap = subgradient.norm() / torch.dist(target, shrunk.matrix).clamp(min=1e-300)
-        converged, n_iterations = (gap <= tolerance) & (basis is None), n_iterations + 1
+        gap = math.sqrt(subgradient @ subgradient) / max(
+            float(torch.dist(target, shrunk.matrix)), 1e-300
+        )
+        converged, n_iterations = gap <= tolerance and basis is None, n_iterations + 1
         if converged or n_iterations >= max_iterations:
-            return Solution(shrunk.matrix.to(x.dtype), converged, gap, n_iterations)
+            flag = torch.tensor(converged, device=x.device)
+            return Solution(shrunk.matrix.to(x.dtype), flag, target.new_tensor(gap), n_iterations)
         # A full decomposition confirms convergence, and renews a basis that the rank has filled.
-        rank, width = len(shrunk.values), shrunk.basis.shape[1]
+        rank, width = shrunk.values.shape[0], shrunk.basis.shape[1]
         partial = gap > tolerance and rank < width <= min(x.shape) // 4
         basis = shrunk.basis if partial else None
         stride = latest - previous
-        momentum = 1.0 if change @ stride < 0 else momentum
+        momentum = 1.0 if float(change @ stride) < 0 else momentum
         following = (1 + math.sqrt(1 + 4 * momentum**2)) / 2
         point, momentum = latest.add(stride, alpha=(momentum - 1) / following), following
 
@@ -130,7 +140,7 @@ def choose_penalty(x: Tensor, hidden: Tensor) -> tuple[float, Tensor]:
     for _ in range(_PATH_LENGTH):
         penalty *= _PATH_STEP
         solution = soft_impute(visible, penalty, start=solution, tolerance=_PATH_TOLERANCE).solution
-        if (error := float((solution - x)[hidden].square().sum())) < lowest:
+        if (error := float((solution - x)[hidden].square().sum())) < (1 - _LEAST_GAIN) * lowest:
             best, lowest, n_worse = (penalty, solution), error, 0
         elif (n_worse := n_worse + 1) == _PATIENCE:
             break
