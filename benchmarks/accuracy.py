@@ -1,18 +1,25 @@
-"""Test scores of the untuned estimators, beside tuned XGBoost."""
+"""Test scores of the untuned estimators, beside tuned XGBoost and TabM."""
 
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 import xgboost
 from sklearn import metrics
 from sklearn.model_selection import train_test_split
 
-from benchmarks.common import load_table, make_parser, print_header, print_row
+from benchmarks.common import load_table, make_parser, median_times, print_header, print_row
+from benchmarks.intervals import coverage
 from torchhdr import TreeMLPClassifier, TreeMLPRegressor
 
-PAPER_TABLES = ["housing", "adult", "bank", "diamonds", "blastchar"]
+TABLES = [
+    *("adult", "bank", "blastchar", "concrete", "covertype"),
+    *("diamonds", "housing", "letter", "wine_white"),
+]
+METHODS = ["xgboost", "ensemble", "tabm", "dense", "random"]
 
 
 def tuned_xgboost(x: pd.DataFrame, y: np.ndarray, task: str) -> Any:
@@ -43,33 +50,53 @@ def score(model: Any, x: pd.DataFrame, y: np.ndarray, task: str) -> tuple[float,
     return float(metrics.log_loss(y, probabilities)), auc
 
 
+def fit(method: str, x: pd.DataFrame, y: np.ndarray, task: str, device: str) -> Any:
+    """Fit one method with its defaults."""
+    if method == "xgboost":
+        return tuned_xgboost(x, y, task)
+    if method == "tabm":
+        from benchmarks.tabm_peer import TabMPeer
+
+        return TabMPeer(task, device).fit(x, y)
+    estimator = TreeMLPRegressor if task == "regression" else TreeMLPClassifier
+    return estimator(recipe=method, device=device).fit(x, y)
+
+
+def calibration(model: Any, x: pd.DataFrame, y: np.ndarray) -> str:
+    """Give the coverage of 90% intervals, or the log loss without the calibrator."""
+    if isinstance(model, TreeMLPRegressor):
+        return f"covers {coverage(model.predict_interval(x), y):.1f}"
+    if getattr(model, "calibrator_", None) is None:
+        return ""
+    rows = torch.tensor(model.schema_.encode(x)).to(model.network_.target_mean)
+    return f"raw {metrics.log_loss(y, model.network_.predict(rows).cpu()):.4g}"
+
+
 def main() -> None:
     """Fit each method on 80% of each table, and score it on the rest."""
     parser = make_parser(__doc__)
-    parser.add_argument("--tables", nargs="+", default=PAPER_TABLES)
-    parser.add_argument(
-        "--methods",
-        nargs="+",
-        default=["xgboost", "ensemble"],
-        choices=["xgboost", "ensemble", "dense", "random"],
-    )
+    parser.add_argument("--tables", nargs="+", default=TABLES)
+    parser.add_argument("--methods", nargs="+", default=METHODS[:2], choices=METHODS)
+    parser.add_argument("--missing", type=float, default=0.0, help="the share of cells to remove")
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    print_header("table", "method", "MSE or log loss", "AUC", "epochs", "fit, s")
+    print_header(
+        *("table", "method", "MSE or log loss", "AUC", "calibration", "epochs"),
+        *("fit, s", "rows a second", "one row, ms"),
+    )
     for name in options.tables:
         x, y, task = load_table(options.data, name)
+        x = x.mask(np.random.default_rng(0).random(x.shape) < options.missing)
         x, x_test, y, y_test = train_test_split(x, y, test_size=0.2, random_state=1)
         for method in options.methods:
             start = time.perf_counter()
-            if method == "xgboost":
-                model = tuned_xgboost(x, y, task)
-            else:
-                estimator = TreeMLPRegressor if task == "regression" else TreeMLPClassifier
-                model = estimator(recipe=method).fit(x, y)
-            seconds = time.perf_counter() - start
-            epochs = len(getattr(model, "history_", ())) or ""
-            print_row(
-                [name, method, *score(model, x_test, y_test, task), epochs, round(seconds, 1)]
-            )
+            model = fit(method, x, y, task, options.device)
+            seconds = round(time.perf_counter() - start, 1)
+            many = median_times({"many": partial(model.predict, x_test[:2048])}, 3)["many"]
+            one = median_times({"one": partial(model.predict, x_test[:1])}, 3, 20)["one"]
+            quality = [*score(model, x_test, y_test, task), calibration(model, x_test, y_test)]
+            speed = [seconds, round(len(x_test[:2048]) / many), round(1000 * one, 2)]
+            print_row([name, method, *quality, len(getattr(model, "history_", ())) or "", *speed])
 
 
 if __name__ == "__main__":

@@ -37,9 +37,11 @@ def load_table(folder: Path, name: str) -> Table:
         frame = frame[frame.price > 0].assign(price=lambda rows: np.log(rows.price))
     y = frame.pop(entry["target"])
     labels = y.to_numpy(float) if entry["task"] == "regression" else pd.factorize(y, sort=True)[0]
-    return Table(
-        frame.astype(dict.fromkeys(entry["categorical"], "category")), labels, entry["task"]
-    )
+    # XGBoost refuses levels that are floats, as whole numbers with holes are.
+    codes = frame[entry["categorical"]].select_dtypes("float").columns
+    frame = frame.astype(dict.fromkeys(codes, "Int64")).astype(dict.fromkeys(codes, "str"))
+    frame = frame.astype(dict.fromkeys(entry["categorical"], "category"))
+    return Table(frame, labels, entry["task"])
 
 
 def median_times(

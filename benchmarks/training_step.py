@@ -4,12 +4,11 @@ import copy
 from collections.abc import Callable
 from functools import partial
 
-import rtdl_num_embeddings
-import tabm
 import torch
 from torch import Tensor, nn
 
 from benchmarks.common import load_table, make_parser, median_times, print_header, print_row
+from benchmarks.tabm_peer import make_tabm
 from torchhdr import ForestMLP
 from torchhdr.core.fitted import evaluating
 
@@ -54,14 +53,11 @@ def main() -> None:
     unfused = copy.deepcopy(ours)
     unfused.trees.fused = False
     hidden = [layer for n in (x.shape[1], 2048, 2048) for layer in (nn.Linear(n, 2048), nn.Tanh())]
-    embeddings = rtdl_num_embeddings.PiecewiseLinearEmbeddings(
-        rtdl_num_embeddings.compute_bins(x, 48), 16, activation=False, version="B"
-    )
     networks = {
         "ForestMLP": ours,
         "ForestMLP, kernel off": unfused,
         "dense": nn.Sequential(*hidden, nn.Linear(2048, 1)),
-        "TabM": tabm.TabM.make(n_num_features=x.shape[1], num_embeddings=embeddings, d_out=1),
+        "TabM": make_tabm(x, 1, []),
     }
     x, y, steps = x.to(options.device), y.to(options.device), {}
     for name, network in networks.items():

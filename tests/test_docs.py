@@ -44,6 +44,12 @@ def test_lightning_example_learns(name, metric):
     assert run(name)["trainer"].callback_metrics[metric] > 0.88
 
 
+@pytest.mark.parametrize("name", ["calibration.py", "pipeline.py"])
+def test_calibrated_example_scores_well(name):
+    scores = run(name)["trainer"].callback_metrics
+    assert scores["test_log_loss"] < min(1.2, scores["test_log_loss_before"])
+
+
 def test_shapes_are_drawn(tmp_path):
     run("shapes.py")
     assert (tmp_path / "shapes.png").read_bytes().startswith(b"\x89PNG")

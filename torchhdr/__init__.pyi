@@ -37,6 +37,13 @@ from .impute.ppca import PPCALayer as PPCALayer
 from .impute.round_robin import RoundRobinLayer as RoundRobinLayer
 from .online.debiased import DebiasedLinear as DebiasedLinear
 from .online.debiased import debiased_loss as debiased_loss
+from .online.experts import AdaHedge as AdaHedge
+from .online.experts import DecreasingHedge as DecreasingHedge
+from .online.experts_growing import FreshMarkovHedge as FreshMarkovHedge
+from .online.experts_growing import GrowingHedge as GrowingHedge
+from .online.experts_growing import GrowingMarkovHedge as GrowingMarkovHedge
+from .online.experts_growing import GrowingSleepingMarkovHedge as GrowingSleepingMarkovHedge
+from .online.experts_mixture import ExpertMixture as ExpertMixture
 from .online.newton import StochasticNewton as StochasticNewton
 from .online.patterns import pattern_complexity as pattern_complexity
 from .tables.read import read_table as read_table

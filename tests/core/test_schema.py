@@ -24,6 +24,9 @@ def test_a_few_rows_are_encoded_as_they_are_among_many(names):
     many = pd.concat([few] * 20)
     schema = infer_schema(many)
     np.testing.assert_array_equal(schema.encode(few), schema.encode(many)[:3])
+    np.testing.assert_array_equal(
+        [schema.encode(few[i : i + 1])[0] for i in range(3)], schema.encode(few)
+    )
     assert schema.encode(few[:0]).shape == (0, len(names))
 
 

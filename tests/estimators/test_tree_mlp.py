@@ -43,7 +43,7 @@ def test_learns_from_text_and_holes(regressor, classifier):
 
 def test_held_out_metrics_show_that_noise_cannot_be_learned():
     x, y = np.split(np.random.default_rng(0).normal(size=(300, 6)), [5], axis=1)
-    model = TreeMLPClassifier(patience=None, max_epochs=15).fit(x, y[:, 0] > 0)
+    model = TreeMLPClassifier(patience=None, max_epochs=15, learning_rate=5e-3).fit(x, y[:, 0] > 0)
     learned = model.network_.predict(torch.tensor(x).float()).argmax(1).numpy()
     assert np.mean(learned == (y[:, 0] > 0)) > 0.9
     assert model.held_out_metrics_["auc"] == pytest.approx(0.5, abs=0.1)
@@ -137,7 +137,7 @@ def test_mistakes_name_the_column(frame, y, message):
 @pytest.mark.parametrize("n_rows", [1, 2, 5])
 def test_tiny_tables_train(n_rows):
     prediction = TreeMLPRegressor(**SMALL).fit(FRAME[:n_rows], Y[:n_rows]).predict(FRAME)
-    assert np.abs(prediction - Y[:n_rows].mean()).max() < 5
+    assert np.abs(prediction - Y[:n_rows].mean()).max() < 1 + 2 * np.ptp(Y[:n_rows])
 
 
 def test_interrupt_reaches_the_caller(monkeypatch):

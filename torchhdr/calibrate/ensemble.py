@@ -8,11 +8,11 @@ from torch import Tensor
 from torchhdr.calibrate.calibrator import SMPCalibrator
 from torchhdr.calibrate.intervals import ErrorBands
 from torchhdr.core.fitted import FittedModule
-from torchhdr.core.tasks import log_loss
+from torchhdr.core.tasks import Task, log_loss
 from torchhdr.trees.ensemble import Ensemble, extrapolate
 
-# Fitting one or two parameters gains 1 on average by chance, and this once in 20 times.
-_MIN_TOTAL_GAIN = 3.0
+# A calibrator from fewer rows must gain in total what chance would only once in 20 times.
+_FEW_ROWS, _CLEAR_GAIN = 50, 3.0
 _MAX_ROWS = 100_000
 
 
@@ -84,21 +84,21 @@ class _HeldOut(NamedTuple):
     y: Tensor
     weight: Tensor
 
-    def estimate(self, losses: list[Tensor]) -> Tensor:
+    def estimate(self, losses: list[Tensor], task: Task) -> Tensor:
         """Give the ensemble's losses, from those of ``together`` and then of each ``alone``."""
         if len(self.alone) < 2:
             return losses[0]
-        return extrapolate(losses[0], torch.stack(losses[1:]).mean(0), self.n_members)
+        return extrapolate(losses[0], torch.stack(losses[1:]).mean(0), self.n_members, task)
 
 
 def _fit_calibrator(rows: _HeldOut) -> SMPCalibrator | None:
-    """Give a calibrator only if it lowers the ensemble's log loss by more than chance would."""
+    """Give a calibrator only if it lowers the ensemble's log loss on these rows."""
     calibrator = SMPCalibrator().fit(rows.together, rows.y, rows.weight)
     outputs, labels = [rows.together, *rows.alone], rows.y.view(-1, 1)
-    gains = rows.estimate([log_loss(o, labels) - log_loss(calibrator(o), labels) for o in outputs])
-    # Uneven weights leave fewer effective rows.
-    total = (gains * rows.weight).sum() * rows.weight.sum() / rows.weight.square().sum()
-    return calibrator if total > _MIN_TOTAL_GAIN else None
+    before = rows.estimate([log_loss(o, labels) for o in outputs], "multiclass")
+    after = rows.estimate([log_loss(calibrator(o), labels) for o in outputs], "multiclass")
+    gain = ((before - after) * rows.weight / rows.weight.mean()).sum()
+    return calibrator if gain > (_CLEAR_GAIN if len(labels) < _FEW_ROWS else 0) else None
 
 
 def _fit_bands(rows: _HeldOut) -> ErrorBands:
@@ -107,5 +107,7 @@ def _fit_bands(rows: _HeldOut) -> ErrorBands:
     ]
     squares = [error.square().mean(0) for error in errors]
     # The whole ensemble errs less than the two members that judged a row.
-    shrink = (rows.estimate(squares) / squares[0]).nan_to_num(1.0).clamp(0.5, 1).sqrt()
+    shrink = (
+        (rows.estimate(squares, "regression") / squares[0]).nan_to_num(1.0).clamp(0.5, 1).sqrt()
+    )
     return ErrorBands().fit(rows.together.view_as(errors[0]), shrink * errors[0])

@@ -74,7 +74,7 @@ class TemperatureCurve(FixedDtypeModule):
             return abs(pull) <= virtual_weight * widest and knot * pull <= most
 
         last = len(_KNOTS) - 1
-        high = bisect.bisect(_KNOTS, 0, 1, last, key=lambda knot: derivatives(knot)[0])
+        high = bisect.bisect(_KNOTS, 0.0, 1, last, key=lambda knot: derivatives(knot)[0])
         low = high - 1
         while low > 0 and is_reachable(_KNOTS[low]):
             low -= 1

@@ -41,9 +41,9 @@ class StatefulModule(FittedModule):
         return to_json_tensor({name: getattr(self, name) for name in self._settings})
 
     def set_extra_state(self, state: Tensor) -> None:
-        """Load them."""
+        """Load them. One that is newer than the state keeps its default."""
         settings = from_json_tensor(state)
-        for name in self._settings:
+        for name in settings.keys() & self._settings:
             setattr(self, name, settings[name])
 
 

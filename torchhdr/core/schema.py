@@ -111,6 +111,7 @@ class Column:
 
     def read_plain(self, value: Any) -> float | None:
         """Encode one cell without pandas, if it is of the usual type; or else give None."""
+        value = value.item() if type(value) in (np.float64, np.int64) else value
         kind = type(value)
         if value is None or (kind is float and math.isnan(value)):
             return math.nan
@@ -217,7 +218,9 @@ class Schema:
 
     def _encode_cells(self, frame: pd.DataFrame) -> np.ndarray:
         """Go cell by cell: for a few rows, pandas' own cost for each column would be most."""
-        cells, columns = frame.to_numpy(object).T.tolist(), []
+        # One mixed row is quickest taken whole; among numbers, that would round large integers.
+        whole = len(frame) == 1 and (row := frame.iloc[0]).dtype == object
+        cells, columns = (row.to_numpy()[None] if whole else frame.to_numpy(object)).T.tolist(), []
         for column, i in zip(self.features, self._positions(frame), strict=True):
             plain = [column.read_plain(value) for value in cells[i]]
             columns.append(column.encode(frame.iloc[:, i]) if None in plain else plain)

@@ -39,7 +39,7 @@ def export_onnx(model: Any, path: StrPath, example: Tensor | None = None) -> Non
             raise ValueError("Give an example of the module's input.")
         example = torch.zeros(1, module.n_features)
     # Tracing would take a batch of one row for a fixed size.
-    rows = example[:1].cpu().repeat_interleave(3, 0)
+    rows = example[:1].cpu().repeat_interleave(3, 0).contiguous()
     with quietly("torch.onnx", "onnx_ir", "onnxscript"):
         program = torch.onnx.export(
             copy.deepcopy(module).cpu().eval(),

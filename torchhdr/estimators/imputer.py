@@ -113,6 +113,9 @@ class TableImputer(TransformerMixin, SavedEstimator):
         names = list(_check_feature_names_in(self, input_features))
         return np.array(names + [f"missing_{name}" for name in names if self.append_mask], object)
 
+    def _as_module(self) -> ImputationLayer:
+        return self.layer_
+
     def _export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return self.layer_.state_dict(), {"labels": self._labels}
 
@@ -199,6 +202,8 @@ def _put(
     if column.kind == "date":
         dates = pd.to_datetime((values[holes] * _SECONDS_PER_DAY).round(), unit="s", utc=True)
         fills = dates.tz_convert(getattr(cells.dtype, "tz", None)).astype(object)
+        if pd.api.types.infer_dtype(cells) == "string":
+            fills = dates.strftime("%Y-%m-%d %H:%M:%S").str.removesuffix(" 00:00:00")
     else:
         fills = np.array(labels, object)[values[holes].astype(int)]
     merged = cells.to_numpy(object, copy=True)

@@ -38,6 +38,9 @@ class SavedEstimator(BaseEstimator):
             raise AttributeError("The training table had no column names.")
         return np.array([column.name for column in self.schema_.columns], object)
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "schema_")
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = True

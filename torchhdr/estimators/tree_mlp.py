@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from torchhdr.lightning.batches import Rows
 
 _SCORING_BATCH = 512
+_MIN_EPOCHS, _USUAL_EPOCHS = 10, 100
+_MIN_STEPS, _MAX_CPU_STEPS = 3000, 9000  # the second is about four minutes on two cores
 _MODULE_OPTIONS = (
     *("recipe", "n_members", "n_trees", "depth", "width", "dropout"),
     *("learning_rate", "patience"),
@@ -45,7 +47,7 @@ class _TreeMLPEstimator(SupervisedEstimator):
         dropout: float | None = None,
         learning_rate: float | None = None,
         batch_size: int | None = None,
-        max_epochs: int = 100,
+        max_epochs: int | None = None,
         patience: int | None = 5,
         time_limit: float | None = None,
         device: str = "auto",
@@ -58,7 +60,8 @@ class _TreeMLPEstimator(SupervisedEstimator):
             categorical: Names or positions of numeric columns that hold categories. Text,
                 booleans and pandas categories need no listing.
             batch_size: If None, 256, or 64 under 2,000 rows.
-            max_epochs: The most passes over the rows.
+            max_epochs: The most passes over the rows. If None, 100; but enough for 3,000
+                steps on a small table, and on a CPU, no more than 9,000 steps or 10 passes.
             time_limit: Seconds from the start of ``fit`` after which no new step begins.
                 The forests, one step and a last scoring always run.
             device: "cpu", "cuda", or "auto" for CUDA if there is one.
@@ -92,7 +95,8 @@ class _TreeMLPEstimator(SupervisedEstimator):
             max_epochs=self.max_epochs, batch_size=self.batch_size, time_limit=self.time_limit
         )
         device, source = resolve_device(self.device), self._read_forest(eval_set)
-        examples = self._read(X, y, sample_weight, schema=source and source.columns.schema_for(X))
+        known = None if source is None else source.columns.schema_for(X)
+        examples = self._read(X, y, sample_weight, schema=known)
         if source is None and (centred := examples.schema.recentred(X)) != examples.schema:
             examples = self._read(X, y, sample_weight, schema=centred)
         schema, targets = examples.schema, examples.targets
@@ -107,12 +111,13 @@ class _TreeMLPEstimator(SupervisedEstimator):
                 others = self._read(*_as_pair(eval_set), schema=schema, targets=targets)
                 judges = _as_rows(others, offset)
             module = TreeMLP(task, categorical=schema.categorical, seed=seed, **options)
+            loader = load_rows(rows, self.batch_size, shuffle=True)
             history = train(
                 module,
-                load_rows(rows, self.batch_size, shuffle=True),
+                loader,
                 judges and load_rows(judges, _SCORING_BATCH, shuffle=False),
                 device=device,
-                max_epochs=self.max_epochs,
+                max_epochs=self.max_epochs or _count_epochs(len(loader), device),
                 deadline=self.time_limit and started + self.time_limit,
                 show_progress=self.progress_bar,
                 seed=seed,
@@ -124,7 +129,8 @@ class _TreeMLPEstimator(SupervisedEstimator):
             if judges is not None:
                 predictor.calibrate_on_new_rows(judges.x.to(device), judges.target.to(device))
             elif source is None:
-                predictor.calibrate_on_held_out_rows(*rows.to(device))
+                rows = rows.to(device)
+                predictor.calibrate_on_held_out_rows(rows.x, rows.target, rows.ids(), rows.weight)
         self._predictor, self.history_ = predictor, history
         self._remember(examples)
         return self
@@ -156,6 +162,7 @@ class _TreeMLPEstimator(SupervisedEstimator):
             return self.history_[-1] if self.history_ else {}
         return min(self.history_, key=lambda metrics: metrics["loss"])
 
+    @torch.inference_mode()
     def _predict(self, x: np.ndarray) -> np.ndarray:
         rows = torch.from_numpy(x).to(self.network_.target_mean)
         return self._predictor.predict(rows).double().numpy(force=True)
@@ -180,6 +187,13 @@ class _TreeMLPEstimator(SupervisedEstimator):
             {n if n.startswith(own) else f"network.{n}": tensor for n, tensor in tensors.items()}
         )
         self.history_ = state["history"]
+
+
+def _count_epochs(steps_per_epoch: int, device: torch.device) -> int:
+    epochs = max(_USUAL_EPOCHS, _MIN_STEPS // steps_per_epoch)
+    if device.type == "cpu":
+        return min(epochs, max(_MIN_EPOCHS, _MAX_CPU_STEPS // steps_per_epoch))
+    return epochs
 
 
 def _as_rows(examples: Examples, offset: np.ndarray) -> "Rows":

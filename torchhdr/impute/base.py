@@ -4,11 +4,10 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import check_finite, check_training_rows, check_width
+from torchhdr.core.checks import as_floats, check_finite, check_training_rows, check_width
 from torchhdr.core.fitted import StatefulModule
 from torchhdr.impute.codec import ColumnCodec
 from torchhdr.transport.divergence import sinkhorn_divergence
@@ -18,12 +17,6 @@ _EPSILON_PER_COLUMN = 0.03
 _HIDDEN_SHARE = 0.15
 _MAX_FITTED_ROWS = 20_000
 _MAX_FITTED_CELLS = 600_000
-
-
-def as_floats(x: Any) -> Tensor:
-    """Take a tensor or an array as floating-point numbers."""
-    x = x if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
-    return x if x.is_floating_point() else x.to(torch.get_default_dtype())
 
 
 def sample_for_fitting(x: Tensor, at_least: int, generator: torch.Generator) -> Tensor:

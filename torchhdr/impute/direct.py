@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import check_choice, check_positive, check_training_rows
+from torchhdr.core.checks import as_floats, check_choice, check_positive, check_training_rows
 from torchhdr.core.gaussian import fit_gaussian
-from torchhdr.impute.base import as_floats, batch_divergence, sample_for_fitting
+from torchhdr.impute.base import batch_divergence, sample_for_fitting
 from torchhdr.impute.codec import ColumnCodec
 from torchhdr.transport.divergence import sinkhorn_divergence
 

@@ -14,6 +14,7 @@ _CHECKPOINT_KEY = "torchhdr_averaging"
 # An epoch of a small table is a few steps, too few for the average to move.
 _MIN_STEPS_PER_EPOCH = 40
 _MIN_GAIN = 1e-3  # the share by which the loss must fall to renew patience
+_EXTRA_PATIENCE = 0.4  # a run waits at least this share of the steps before its last gain
 
 
 @dataclass
@@ -102,7 +103,9 @@ class AveragedModule(LightningModule):
         if loss < (1 - _MIN_GAIN) * run.loss_at_gain:
             run.loss_at_gain, run.step_at_gain, run.n_reviews_since_gain = loss, run.n_steps, 0
         long_epochs = (run.n_steps - run.step_at_gain) / _MIN_STEPS_PER_EPOCH
-        if min(run.n_reviews_since_gain, long_epochs) >= self.patience:
+        # The longer a run has taken to get here, the slower its gains come.
+        waited = run.n_steps >= (1 + _EXTRA_PATIENCE) * run.step_at_gain
+        if min(run.n_reviews_since_gain, long_epochs) >= self.patience and waited:
             self.trainer.should_stop = True
 
     def _copy_average(self) -> dict[str, Tensor]:

@@ -112,7 +112,8 @@ class RowStream(IterableDataset[Rows]):
         return n_rows >= (1 if self.allow_empty else self.n_processes)
 
     def __iter__(self) -> Iterator[Rows]:
-        size, rest = self.batch_size * self.n_processes, []
+        size = self.batch_size * self.n_processes
+        rest: list[Rows] = []
         for chunk in self.chunks():
             rows = Rows.join([*rest, chunk])
             end = len(rows.x) - len(rows.x) % size

@@ -76,8 +76,9 @@ class SMPCalibration(TableModule):
 
     def predict(self, x: Any) -> Tensor:
         """Give probabilities for a tensor, or for a frame like the training table."""
+        rows = self.encode(x)
         with evaluating(self):
-            calibrated: Tensor = self(self.encode(x))
+            calibrated: Tensor = self(rows.to(self.dtype) if rows.is_floating_point() else rows)
         return calibrated.exp()
 
     def setup(self, stage: str) -> None:
@@ -145,7 +146,7 @@ class SMPCalibration(TableModule):
     def on_train_epoch_end(self) -> None:
         """Fit on the rows of all processes, and stop."""
         if self._held_out:
-            rows = {
+            rows: dict[str, Any] = {
                 name: self.pool_rows(torch.cat(parts)) for name, parts in self._held_out.items()
             }
             self.head.fit(**rows)

@@ -168,17 +168,17 @@ class TableDataModule(LightningDataModule):
         """Give the rows of one part; for "predict", all."""
         if part == "predict":
             return frame
+        sizes = [self.test_fraction, self.val_fraction]
         if self._streamed is None:
             if self.target_name is not None:
                 frame = frame.loc[split_target(frame, self.target_name)[1].index]
             place = np.random.default_rng(self.seed).permutation(len(frame)).argsort()
-            sizes = [round(len(frame) * f) for f in (self.test_fraction, self.val_fraction)]
+            sizes = [round(len(frame) * f) for f in sizes]
         else:
             if self.target_name is not None:
                 frame = frame[frame[self.target_name].notna()]
             # Multiples of an irrational number spread evenly, and follow no period in the rows.
             place = (frame.index.to_numpy() + self.seed * 2**0.5) * _GOLDEN_RATIO % 1
-            sizes = [self.test_fraction, self.val_fraction]
         return frame[np.digitize(place, np.cumsum(sizes)) == _PARTS.index(part)]
 
     def _encode(self, frame: pd.DataFrame, part: str) -> Rows:

@@ -92,7 +92,7 @@ class TableModule(LightningModule):
     def encode(self, x: Any) -> Tensor:
         """Take a tensor as it is, and code a frame or an array like the training table."""
         if not isinstance(x, Tensor):
-            x = as_floats(x if self.schema is None else self.schema.encode_finite(x)).to(self.dtype)
+            x = as_floats(x if self.schema is None else self.schema.encode_finite(x))
         return x.to(self.device)
 
     def get_extra_state(self) -> Tensor:

@@ -53,7 +53,8 @@ class TreeMLP(AveragedModule, TableModule):
             If None, the recipe's own.
         learning_rate: If None, the recipe's own.
         patience: Epochs without a gain of 0.1% before stopping, an epoch counting as at least 40
-            steps. If None, training runs to the Trainer's limit and keeps the last average.
+            steps. A long run also waits 40% of the steps that led to its last gain.
+            If None, training runs to the Trainer's limit and keeps the last average.
         seed: For the forests and the initial weights. Dropout follows torch's generator.
         input_module: Applied to ``x`` first, and trained too; trees are grown on its output.
             An imputation layer is fitted first, and its own loss is kept. Pass the module

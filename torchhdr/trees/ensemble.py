@@ -28,12 +28,16 @@ def holds_out(row_id: Tensor, n_members: int) -> Tensor:
     return (fold[:, None] == member) | (fold[:, None] == (member + 1) % n_members)
 
 
-def extrapolate(pair: Tensor, alone: Tensor, n_members: int) -> Tensor:
-    """Estimate the loss of an average of many members, from that of two and that of one.
+def extrapolate(pair: Tensor, alone: Tensor, n_members: int, task: Task) -> Tensor:
+    """Estimate the losses of an average of many members, from those of two and of one.
 
-    The loss of an average of k is near ``a + b / k``, exactly so for squared error.
+    The squared error of an average of k is exactly ``a + b / k``. For log loss, that line
+    would turn negative where one member is sure and wrong, so it is drawn in logarithms.
     """
-    return pair - (alone - pair) * (1 - 2 / n_members)
+    reach = 1 - 2 / n_members
+    if task == "regression":
+        return pair - (alone - pair) * reach
+    return pair.clamp(min=0) * (pair / alone).nan_to_num(1.0).clamp(0, 1) ** reach
 
 
 class Ensemble(StatefulModule):
@@ -141,7 +145,9 @@ class Ensemble(StatefulModule):
         together = self.output_losses(self.combine(scores), y)
         if scores.shape[1] == self.n_members:
             return together
-        return extrapolate(together, self._member_losses(scores, y).mean(1), self.n_members)
+        return extrapolate(
+            together, self._member_losses(scores, y).mean(1), self.n_members, self.task
+        )
 
     def combine(self, scores: Tensor) -> Tensor:
         """Average members after the link: into values, or log-probabilities of each class."""

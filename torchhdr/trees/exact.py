@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from torchhdr.core.compiled import can_run_compiled
 from torchhdr.core.fitted import FittedModule, FixedDtypeModule, empty_parameter
+from torchhdr.core.interpolation import count_below
 from torchhdr.trees import walk_cpu
 from torchhdr.trees.forest import Forest
 from torchhdr.trees.inputs import InputCodes
@@ -70,13 +71,13 @@ class HardSplits(FixedDtypeModule):
         nodes = self.roots.long().expand(x.shape[0], -1)
         for _ in range(len(self.splits_at_depth)):
             value = x.gather(1, self.feature[nodes].long())
-            right = value > self.threshold[nodes]
+            right = (value > self.threshold[nodes]).long()  # ONNX Runtime cannot select booleans
             if self.slot_right.numel():
                 start = self.set_start[nodes]
                 slot = torch.where(start >= 0, start + value.nan_to_num(0.0), 0.0).long()
-                right = torch.where(start >= 0, self.slot_right[slot], right)
-            right = torch.where(value.isnan(), self.missing_right[nodes], right)
-            nodes = self.branches[nodes, right.long()].long()
+                right = torch.where(start >= 0, self.slot_right[slot].long(), right)
+            right = torch.where(value.isnan(), self.missing_right[nodes].long(), right)
+            nodes = self.branches[nodes, right].long()
         return nodes
 
 
@@ -121,11 +122,13 @@ class ExactTrees(FittedModule):
     def membership(self) -> Tensor:
         """Give ``(n_trees, n_groups)``, 1 where a tree adds to a group of outputs."""
         every_tree = torch.arange(len(self.splits.roots), device=self.value.device)
-        group = torch.searchsorted(self.group_start, every_tree, right=True) - 1
+        group = count_below(self.group_start, every_tree, or_equal=True) - 1
         return functional.one_hot(group, len(self.group_start)).to(self.value.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         leaves = self.splits(x.detach())
+        if torch.compiler.is_exporting():  # ONNX would loop over the bags
+            return torch.einsum("ntw,tg->ngw", self.value[leaves], self.membership()).flatten(1)
         n_rows, n_trees = leaves.shape
         row_start = n_trees * torch.arange(n_rows, dtype=leaves.dtype, device=x.device)
         bags = (row_start[:, None] + self.group_start).flatten()

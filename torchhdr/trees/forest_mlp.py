@@ -13,11 +13,12 @@ from torchhdr.core.dropout import dropout
 from torchhdr.core.fitted import empty_parameter
 from torchhdr.core.scaling import QuantileScaler
 from torchhdr.core.tasks import Task
+from torchhdr.trees.defaults import defaults_for
 from torchhdr.trees.ensemble import Ensemble
 from torchhdr.trees.exact import HardSplits
 from torchhdr.trees.forest import Forest
 from torchhdr.trees.grow import FOREST_KINDS, check_codes, grow_forest
-from torchhdr.trees.head_inputs import DenseInputs
+from torchhdr.trees.head_inputs import DenseInputs, StressedNumbers
 from torchhdr.trees.inputs import InputCodes
 from torchhdr.trees.paths import trace_paths
 from torchhdr.trees.readers import read_forest
@@ -30,8 +31,8 @@ _LEAF_SHARPNESS = 4.0
 _ROUTE_SHARPNESS = 2.0  # short of saturation, so that routes can still be learned
 # The read-out shares one matrix product with the head; this slows its learning.
 _READOUT_SCALE = 0.2
-_LEARNING_RATE = 3e-3
 _WEIGHT_DECAY = 0.05
+_FEW_ROWS = 8
 
 
 class ForestMLP(Ensemble):
@@ -39,7 +40,7 @@ class ForestMLP(Ensemble):
 
     It departs from Lutz et al. (2023) in keeping the trees' structure: splits stay
     axis-aligned and leaves stay block-diagonal. Each member feeds its leaves and the
-    quantile-scaled inputs to two SiLU layers, beside a linear read-out of the leaves.
+    scaled inputs to two SiLU layers, beside a linear read-out of the leaves.
     NaN and category codes are routed by the trees. ``ForestMLP()`` is empty, ready to load
     a state dict. See :class:`Ensemble` for shapes.
 
@@ -54,15 +55,17 @@ class ForestMLP(Ensemble):
         torch.Size([200])
     """
 
-    _settings = (*Ensemble._settings, "dropout")
+    _settings = (*Ensemble._settings, "dropout", "learning_rate")
     has_slots: Tensor  # (n_features,), the columns that the trees read as categories
+    numbers: StressedNumbers | None  # None if every column is a category
 
     def __init__(self) -> None:
         super().__init__()
-        self.dropout = 0.0
+        self.dropout, self.learning_rate = 0.0, defaults_for(10**6, self.task).learning_rate
         self.codes = InputCodes(torch.float32)
         self.scaler = QuantileScaler()
         self.inputs = DenseInputs()
+        self.register_optional("numbers", StressedNumbers)
         self.trees = SoftTrees()
         self.register_empty("has_slots", dtype=torch.bool)
         # Each is (n_members, n_out, n_in); a bias has an n_in of 1.
@@ -84,9 +87,9 @@ class ForestMLP(Ensemble):
         row_id: Tensor | None = None,
         n_members: int = 8,
         n_trees: int = 64,
-        depth: int = 4,
+        depth: int | None = None,
         width: int = 128,
-        dropout: float = 0.1,
+        dropout: float | None = None,
         seed: int = 0,
     ) -> Self:
         """Build an untrained network, on the device of ``x``.
@@ -107,15 +110,19 @@ class ForestMLP(Ensemble):
                 or more if some would otherwise go unused.
             depth: The depth of grown trees.
             width: The width of the two hidden layers.
-            dropout: The rate on the leaves and the hidden layers.
+            dropout: The rate on the hidden layers; leaves face it three times over.
+                If None, this and the depth follow the number of rows.
             seed: For the forests and the initial weights.
         """
         check_positive(n_members=n_members, n_trees=n_trees, depth=depth, width=width)
+        usual = defaults_for(len(x), task)
+        depth, dropout = depth or usual.depth, usual.dropout if dropout is None else dropout
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1; got {dropout}.")
         x = x.detach().to(torch.get_default_dtype())
         network = cls()
         network.n_members, network.dropout = n_members, dropout
+        network.learning_rate = usual.learning_rate
         n_outputs = network._adopt_data(x, y, task, n_classes)
         generator = torch.Generator().manual_seed(seed)
         if isinstance(forest, str):
@@ -150,6 +157,10 @@ class ForestMLP(Ensemble):
         x = self.codes.mark_missing(x)
         self.scaler = QuantileScaler.from_data(x)
         self.inputs = DenseInputs.from_data(x, {*categorical, *self.codes.categorical.tolist()})
+        if len(self.inputs.numeric):
+            self.numbers = StressedNumbers.from_data(
+                x[:, self.inputs.numeric], defaults_for(len(x), self.task).number_gain
+            )
         splits = HardSplits.from_forest(forest, self.codes)
         self.trees = SoftTrees.from_splits(
             splits,
@@ -167,6 +178,7 @@ class ForestMLP(Ensemble):
             return nn.Parameter((2 * unit - 1) / fan_in**0.5)
 
         n_leaves, n_inputs = self.trees.bias.numel() // self.n_members, self.inputs.width
+        n_inputs += len(self.inputs.numeric)
         self.leaf_weight = uniform(width + n_outputs, n_leaves, n_leaves)
         # Starting the read-out at the forest's leaf values measured worse than starting at 0.
         self.leaf_weight.data[:, width:] = 0
@@ -187,22 +199,27 @@ class ForestMLP(Ensemble):
         rate = self.dropout if self.training else 0.0
         x = self.codes.mark_missing(x.to(self.leaf_weight.dtype))
         scaled = self.scaler(x)
-        leaves = self.trees(torch.where(self.has_slots, self.codes(x), scaled).mT, rate)
+        leaves = self.trees(
+            torch.where(self.has_slots, self.codes(x), scaled).mT, 1 - (1 - rate) ** 3
+        )
         leaves = leaves.view(self.n_members, self.leaf_weight.shape[-1], x.shape[1])
-        from_leaves, readout = torch.bmm(self.leaf_weight, leaves).split(
+        from_leaves, readout = _multiply(self.leaf_weight, leaves).split(
             [self.hidden_weight.shape[1], self.output_weight.shape[1]], 1
         )
-        inputs = self.inputs(x, scaled).mT.expand(self.n_members, -1, -1)
-        hidden = from_leaves + torch.baddbmm(self.input_bias, self.input_weight, inputs)
+        inputs = self.inputs(x, scaled)
+        if self.numbers is not None:
+            inputs = self.numbers(x.index_select(-1, self.inputs.numeric), inputs)
+        inputs = inputs.mT.expand(self.n_members, -1, -1)
+        hidden = from_leaves + _multiply(self.input_weight, inputs, self.input_bias)
         hidden = dropout(functional.silu(hidden), rate)
-        hidden = torch.baddbmm(self.hidden_bias, self.hidden_weight, hidden)
+        hidden = _multiply(self.hidden_weight, hidden, self.hidden_bias)
         hidden = dropout(functional.silu(hidden), rate)
-        scores = torch.baddbmm(self.output_bias, self.output_weight, hidden)
+        scores = _multiply(self.output_weight, hidden, self.output_bias)
         return scores.add(readout, alpha=_READOUT_SCALE).permute(2, 0, 1)
 
     def parameter_groups(self, learning_rate: float | None = None) -> list[dict[str, Any]]:
-        """Give the groups for ``torch.optim.AdamW``, around a rate of 3e-3 by default."""
-        rate, trees = learning_rate or _LEARNING_RATE, self.trees
+        """Give the groups for ``torch.optim.AdamW``, around the rate that suits the table."""
+        rate, trees = learning_rate or self.learning_rate, self.trees
         routes = [p for p in (trees.missing_route, trees.slot_route) if p is not None]
         head = [self.input_weight, self.hidden_weight, self.output_weight]
         biases = [self.input_bias, self.hidden_bias, self.output_bias]
@@ -216,6 +233,14 @@ class ForestMLP(Ensemble):
             {"params": [self.leaf_weight], "lr": rate / 2, "weight_decay": _WEIGHT_DECAY},
             {"params": head, "lr": rate, "weight_decay": _WEIGHT_DECAY},
         ]
+
+
+def _multiply(weight: Tensor, units: Tensor, bias: Tensor | None = None) -> Tensor:
+    # On a CPU, BLAS is up to ten times quicker with a thin matrix on the left.
+    if not torch.compiler.is_compiling() and units.shape[-1] <= _FEW_ROWS:
+        product = torch.bmm(units.mT.clone(memory_format=torch.contiguous_format), weight.mT).mT
+        return product if bias is None else product + bias
+    return torch.bmm(weight, units) if bias is None else torch.baddbmm(bias, weight, units)
 
 
 def _draw_rows(allowed: Tensor, generator: torch.Generator) -> Tensor:

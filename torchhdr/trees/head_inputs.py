@@ -6,10 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchhdr.core.fitted import FixedDtypeModule
-from torchhdr.core.scaling import common_levels
+from torchhdr.core.fitted import FittedModule, FixedDtypeModule
+from torchhdr.core.scaling import common_levels, observed_moments
 
 _MAX_INDICATED_LEVELS = 64  # rarer levels reach a network through its trees alone
+_SOFT_LIMIT = 3.0  # in standard deviations
 
 
 class DenseInputs(FixedDtypeModule):
@@ -55,3 +56,34 @@ class DenseInputs(FixedDtypeModule):
         holes = x.index_select(-1, self.with_holes).isnan()
         levels = x.index_select(-1, self.level_column).float() == self.level_value
         return torch.cat([numbers, holes.to(numbers.dtype), levels.to(numbers.dtype)], -1)
+
+
+class StressedNumbers(FittedModule):
+    """Give numbers more say among dense inputs, which a thousand leaves would drown out.
+
+    They are amplified, and joined by standardized copies, which keep the distances that
+    quantiles distort. Indicators stay as they are: amplified, they overfit.
+    """
+
+    mean: Tensor  # (n_numeric,)
+    scale: Tensor
+    gain: Tensor  # ()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_empty("mean", "scale", "gain")
+
+    @classmethod
+    def from_data(cls, numbers: Tensor, gain: float) -> Self:
+        """Measure the numeric columns."""
+        stressed = cls()
+        stressed.mean, stressed.scale = observed_moments(numbers)
+        stressed.gain = numbers.new_tensor(gain)
+        return stressed
+
+    def forward(self, numbers: Tensor, inputs: Tensor) -> Tensor:
+        """Extend what :class:`DenseInputs` gave for rows with these numbers."""
+        spread = (torch.where(numbers.isnan(), self.mean, numbers) - self.mean) / self.scale
+        both = torch.cat([_SOFT_LIMIT * torch.tanh(spread / _SOFT_LIMIT), inputs], -1)
+        n_stressed = 2 * len(self.mean)
+        return torch.cat([self.gain * both[..., :n_stressed], both[..., n_stressed:]], -1)

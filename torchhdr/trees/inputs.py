@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.fitted import FixedDtypeModule
+from torchhdr.core.interpolation import count_below
 from torchhdr.trees.forest import Forest
 
 
@@ -90,7 +91,7 @@ class InputCodes(FixedDtypeModule):
             return x
         rows = x.reshape(-1, x.shape[-1])
         values = rows.detach()[:, self.categorical].T.to(self.level_low.dtype).contiguous()
-        slot = torch.searchsorted(self.level_low, values.nan_to_num(), right=True) - 1
+        slot = count_below(self.level_low, values.nan_to_num(), or_equal=True) - 1
         slot = torch.where(values <= self.level_high.gather(1, slot), slot, 0)
         slots = slot.to(x.dtype).masked_fill(values.isnan(), torch.nan)
         return rows.index_copy(1, self.categorical, slots.T).reshape(x.shape)

@@ -81,6 +81,11 @@ def _tanh(x: Any) -> Any:
 
 
 @kernel
+def _leaf(x: Any) -> Any:
+    return _HALF * (_ONE + _tanh(x))
+
+
+@kernel
 def _compute_splits(tree: int, arrays: tuple[Any, ...], splits: np.ndarray) -> None:
     columns, slope, shift, missing_route, slot_route, _, _, feature, set_start, centre = arrays[:10]
     table = columns[tree * len(columns) // len(feature)]
@@ -138,13 +143,20 @@ def _forward_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
     output, strip, window_start = arrays[10:]
     n_trees, n_units, n_rows = output.shape
     splits, total = np.empty((n_units, n_rows), np.float32), np.empty(n_rows, np.float32)
+    by_leaf = np.empty(n_units, np.float32)
     for tree in range(n_trees * part // n_parts, n_trees * (part + 1) // n_parts):
         _compute_splits(tree, arrays[:10], splits)
+        if n_rows == 1:  # loops over one row would cost more to set up than to run
+            _correlate(splits.reshape(n_units), weight[tree], by_leaf)
+            for leaf in range(n_units):
+                kept = strip[window_start[tree * n_units + leaf]]
+                output[tree, leaf, 0] = kept * _leaf(by_leaf[leaf] + bias[tree, leaf])
+            continue
         for leaf in range(n_units):
             _multiply(weight[tree, leaf], splits, total)
             window, b = strip[window_start[tree * n_units + leaf] :], bias[tree, leaf]
             for row in range(n_rows):
-                output[tree, leaf, row] = window[row] * _HALF * (_ONE + _tanh(total[row] + b))
+                output[tree, leaf, row] = window[row] * _leaf(total[row] + b)
 
 
 @kernel

@@ -1,0 +1,164 @@
+"""One job for each feature and interface. Each takes a table, and gives the call to time."""
+
+import contextlib
+import io
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+import torchhdr
+
+Job = Callable[[Tensor, Tensor], Callable[[], object]]  # from x, with holes, and y
+
+
+def _estimator(name: str, **options: Any) -> Job:
+    def run(x: np.ndarray, y: np.ndarray) -> object:
+        model = getattr(torchhdr, name)(**options)
+        model.fit(x, y > 0 if name.endswith("Classifier") else y)
+        return model.transform(x) if hasattr(model, "transform") else model.predict(x)
+
+    return lambda x, y: partial(run, x.double().numpy(), y.double().numpy())
+
+
+def _lightning(
+    build: Callable[[Tensor], Any], *, labels: bool = False, complete: bool = False
+) -> Job:
+    def run(x: Tensor, y: Tensor) -> None:
+        from torchhdr.estimators.training import train
+        from torchhdr.lightning.batches import Rows, load_rows
+
+        rows = Rows(x, (y > 0).long() if labels else y, torch.arange(len(x)))
+        settings = {"max_epochs": 1, "deadline": None, "show_progress": False, "seed": 0}
+        train(build(x), load_rows(rows, 256, shuffle=True), None, device=x.device, **settings)
+
+    return lambda x, y: partial(run, x.nan_to_num() if complete else x, y)
+
+
+def _command(*arguments: str, needs_model: bool = False) -> Job:
+    def prepare(x: Tensor, y: Tensor) -> Callable[[], object]:
+        from torchhdr.cli import main
+
+        folder = tempfile.TemporaryDirectory()
+        frame = pd.DataFrame(x.double().numpy().round(3)).add_prefix("x")
+        frame.assign(y=y).to_csv(Path(folder.name, "table.csv"), index=False)
+        if needs_model:
+            model = torchhdr.TreeMLPRegressor(max_epochs=1).fit(frame[:3000], y[:3000])
+            model.save(Path(folder.name, "model"))
+
+        def run() -> None:
+            with contextlib.chdir(folder.name), contextlib.redirect_stdout(io.StringIO()):
+                with contextlib.redirect_stderr(errors := io.StringIO()):
+                    status = main([*arguments, "--output=output"])
+                if status:
+                    raise ValueError(errors.getvalue())
+
+        return run
+
+    return prepare
+
+
+def _read_csv(x: Tensor, y: Tensor) -> Callable[[], object]:
+    folder = tempfile.TemporaryDirectory()
+    frame = pd.DataFrame(x.double().numpy().round(3)).add_prefix("x")
+    frame.to_csv(Path(folder.name, "table.csv"), index=False)
+    return lambda: torchhdr.read_table(Path(folder.name, "table.csv"))
+
+
+def _bare_epoch(x: Tensor, y: Tensor) -> None:
+    """Do what TreeMLP does in its first epoch, with no Trainer."""
+    ids, sample = torch.arange(len(x)), slice(200_000)
+    network = torchhdr.ForestMLP.from_data(
+        x[sample], y[sample], task="regression", row_id=ids[sample]
+    )
+    optimizer = torch.optim.AdamW(network.parameter_groups(), fused=True)
+    weights = [parameter.detach() for parameter in network.parameters()]
+    averages = [weight.clone() for weight in weights]
+    for rows in torch.randperm(len(x)).split(256):
+        optimizer.zero_grad()
+        network.loss(x[rows], y[rows], row_id=rows).backward()
+        optimizer.step()
+        torch._foreach_lerp_(averages, weights, 0.01)
+    network.score_held_out(x[sample], ids[sample])
+
+
+def _fit_one_epoch(x: Tensor, y: Tensor) -> Callable[[], object]:
+    return lambda: torchhdr.TreeMLPRegressor(max_epochs=1, batch_size=256).fit(x, y)
+
+
+def _convert(x: Tensor, y: Tensor) -> Callable[[], object]:
+    import xgboost
+
+    forest = xgboost.XGBRegressor().fit(x[:1000].numpy(), y[:1000].numpy())
+    return lambda: torchhdr.TreeNetwork.from_model(forest).predict(x)
+
+
+def _pursuit(x: Tensor, y: Tensor) -> Callable[[], object]:
+    """Take each row for a signal, with a tenth of its entries kept and half as many measured."""
+    matrix = torch.randn(x.shape[1] // 2, x.shape[1], dtype=torch.float64)
+    signals = x.double().nan_to_num() * (torch.rand(x.shape) < 0.1)
+    return partial(torchhdr.sparse.basis_pursuit, matrix, signals @ matrix.T)
+
+
+def _plain(function: Callable[[Tensor, Tensor], object], *, complete: bool = False) -> Job:
+    return lambda x, y: partial(torch.no_grad()(function), x.nan_to_num() if complete else x, y)
+
+
+_TREES = {"n_estimators": 10}
+JOBS: dict[str, Job] = {
+    "read_table: function": _read_csv,
+    "TreeNetwork: module": _convert,
+    "TreeMLP, one epoch: bare loop": lambda x, y: partial(_bare_epoch, x, y),
+    "TreeMLP, one epoch: Lightning": _lightning(lambda x: torchhdr.lightning.TreeMLP("regression")),
+    "TreeMLP, one epoch: estimator": _fit_one_epoch,
+    "fit --time-limit 0.001: command": _command(
+        "fit", "table.csv", "--target=y", "--time-limit=1e-3"
+    ),
+    "predict: command": _command("predict", "model", "table.csv", needs_model=True),
+    "sinkhorn_impute: function": _plain(lambda x, y: torchhdr.sinkhorn_impute(x)),
+    "SinkhornLayer: module": _plain(
+        lambda x, y: torchhdr.SinkhornLayer(x.shape[1]).fit(x).eval()(x)
+    ),
+    "SinkhornImputation, one epoch: Lightning": _lightning(
+        lambda x: torchhdr.lightning.SinkhornImputation()
+    ),
+    "SinkhornImputer: estimator": _estimator("SinkhornImputer"),
+    "impute: command": _command("impute", "table.csv"),
+    "LowRankImputer: estimator": _estimator("LowRankImputer", mnar_columns=[0]),
+    "PPCAImputer: estimator": _estimator("PPCAImputer", mnar_columns=[0]),
+    "SMPCalibrator: module": _plain(
+        lambda x, y: torchhdr.SMPCalibrator().fit(x, y > 0)(x), complete=True
+    ),
+    "SMPCalibration: Lightning": _lightning(
+        lambda x: torchhdr.lightning.SMPCalibration(torch.nn.Linear(x.shape[1], 2)),
+        labels=True,
+        complete=True,
+    ),
+    "SMPClassifier: estimator": _estimator("SMPClassifier"),
+    "SMPRegressor: estimator": _estimator("SMPRegressor"),
+    "leverage_scores: function": _plain(lambda x, y: torchhdr.leverage_scores(x), complete=True),
+    "DebiasedRegression: Lightning": _lightning(lambda x: torchhdr.lightning.DebiasedRegression()),
+    "DebiasedSGDRegressor: estimator": _estimator("DebiasedSGDRegressor"),
+    "PatternRegressor: estimator": _estimator("PatternRegressor"),
+    "NewtonModel: Lightning": _lightning(
+        lambda x: torchhdr.lightning.NewtonModel("binary"), labels=True
+    ),
+    "StochasticNewtonClassifier: estimator": _estimator("StochasticNewtonClassifier"),
+    "AMFClassifier, 10 trees: estimator": _estimator("AMFClassifier", **_TREES),
+    "MondrianForestRegressor, 10 trees: estimator": _estimator("MondrianForestRegressor", **_TREES),
+    "DeepForestClassifier, 10 trees: estimator": _estimator("DeepForestClassifier", **_TREES),
+    "InterpolatingForestRegressor, 10 trees: estimator": _estimator(
+        "InterpolatingForestRegressor", **_TREES
+    ),
+    "ProximalBoostingRegressor, 10 trees: estimator": _estimator(
+        "ProximalBoostingRegressor", **_TREES
+    ),
+    "AdaHedge: module": _plain(lambda x, y: torchhdr.AdaHedge(x.shape[1]).update(x), complete=True),
+    "basis_pursuit: function": _pursuit,
+}
