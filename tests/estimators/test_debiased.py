@@ -13,6 +13,7 @@ from tests.online.streams import (
     collinear_rows,
     excess_risk,
     gaussian_rows,
+    rows_with_a_late_column,
 )
 from torchhdr import DebiasedSGDRegressor
 from torchhdr.estimators import debiased
@@ -186,3 +187,34 @@ def test_mistakes_are_named_and_change_nothing():
     x[::2, 0] = x[1::2, 1] = np.nan
     with pytest.warns(UserWarning, match="No row has both '0' and '1'"):
         model.fit(x, y)
+
+
+@pytest.mark.parametrize("method", ["sgd", "em"])
+def test_a_constant_target_has_no_deviation(method):
+    x, _ = gaussian_rows(200)
+    model = DebiasedSGDRegressor(method=method).fit(x, np.full(200, 0.001))
+    mean, deviation = model.predict(x, return_std=True)
+    assert_allclose(mean, 0.001)
+    assert_allclose(deviation, 0, atol=1e-12)
+
+
+def test_a_column_that_becomes_common_does_not_make_the_steps_diverge():
+    x, y = rows_with_a_late_column(40_000)
+    model = DebiasedSGDRegressor()
+    for rows in np.split(np.arange(len(x)), 20):
+        model.partial_fit(x[rows], y[rows])
+    assert_allclose(model.coef_, 1, atol=0.35)
+
+
+def test_intervals_need_rows():
+    x, y = gaussian_rows(50)
+    with pytest.raises(ValueError, match="no rows"):
+        DebiasedSGDRegressor().fit(x, y).confidence_intervals(x[:0], y[:0])
+
+
+def test_chunks_of_any_size_give_the_same_predictions(monkeypatch):
+    x, y = gaussian_rows(300)
+    model = DebiasedSGDRegressor().fit(x, y)
+    whole = model.predict(x, return_std=True)
+    monkeypatch.setattr("torchhdr.online.conditional._NUMBERS_PER_CHUNK", 16)
+    assert_allclose(model.predict(x, return_std=True), whole)

@@ -92,3 +92,13 @@ def test_layer_stands_before_a_tree_mlp():
     assert layer.fitted
     assert layer.adjustments.any()
     assert torch.isfinite(model(DATA.x.float())).all()
+
+
+def test_a_vanishing_noise_fills_a_table_of_exact_rank():
+    source = np.random.default_rng(0).normal(size=(300, 2))
+    truth = 10 + source @ [[1.0, 0.0, 2.0, 1.0, -1.0], [0.0, 3.0, 1.0, -1.0, -2.0]]
+    x = truth.copy()
+    x[truth[:, 0] > 10.5, 0] = np.nan
+    imputer = PPCAImputer(2, mnar_columns=[0], noise=1e-12).fit(x)
+    np.testing.assert_allclose(imputer.transform(x), truth, atol=0.05)
+    assert imputer.transform(np.array([[11.0] + [np.nan] * 4]))[0, 2] == pytest.approx(12, abs=0.3)

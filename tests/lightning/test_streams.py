@@ -12,7 +12,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from tests.data import classes, mixed_frame
 from tests.lightning.common import in_two_processes
-from tests.online.streams import collinear_rows, excess_risk, gaussian_rows, labelled_rows
+from tests.online.streams import (
+    collinear_rows,
+    excess_risk,
+    gaussian_rows,
+    labelled_rows,
+    rows_with_a_late_column,
+)
 from torchhdr import StochasticNewtonRegressor
 from torchhdr.lightning import DebiasedRegression, NewtonModel, Rows, TableDataModule
 from torchhdr.lightning.__main__ import main
@@ -153,3 +159,9 @@ def test_example_plots_a_risk_that_keeps_falling(tmp_path, monkeypatch):
     risks = runpy.run_path(str(ROOT / "examples" / "excess_risk.py"))["risks"]
     assert (tmp_path / "risk.png").read_bytes().startswith(b"\x89PNG")
     assert risks["debiased SGD"][-1] < risks["mean imputation, then least squares"][-1] / 50
+
+
+def test_a_column_that_becomes_common_does_not_make_the_steps_diverge(device):
+    model = DebiasedRegression()
+    make_trainer(accelerator=device.type).fit(model, loader(*rows_with_a_late_column(40_000)))
+    assert model.linear.coefficients()[0][0].tolist() == pytest.approx([1] * 4, abs=0.35)

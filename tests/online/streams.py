@@ -23,6 +23,16 @@ def collinear_rows(n_rows, *, tails=None, seed=0):
     return x, source + generator.normal(size=n_rows)
 
 
+def rows_with_a_late_column(n_rows):
+    """Correlated columns with coefficients of 1; the first is all but absent until half way."""
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(n_rows, 1)) + generator.normal(size=(n_rows, 4))
+    y = x.sum(1) + 0.3 * generator.normal(size=n_rows)
+    x[generator.random(x.shape) < 0.2] = np.nan
+    x[20 : n_rows // 2, 0] = np.nan
+    return x, y
+
+
 def labelled_rows(n_rows, n_classes, *, seed=0):
     """Ill-conditioned columns, labels from a softmax model, and its probabilities."""
     generator, fixed = np.random.default_rng(seed), np.random.default_rng(99)

@@ -115,3 +115,24 @@ def test_bad_batches_are_named_and_change_nothing():
         StochasticNewton(task="multiclass")
     with pytest.raises(ValueError, match="limit is 4,000"):
         StochasticNewton(0, "multiclass", n_classes=100).update(torch.randn(20, 50), y)
+
+
+@pytest.mark.parametrize("task", ["regression", "binary"])
+@pytest.mark.parametrize("start", [0.0, torch.nan])
+def test_a_column_that_first_varies_late_may_be_in_any_units(task, start, device):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(6000, 2, generator=generator, dtype=torch.float64)
+    x[:2000, 0] = 0.0
+    y = x @ x.new_tensor([2.0, -1.0])
+    y = y if task == "regression" else y.sigmoid().bernoulli(generator=generator)
+    x[:2000, 0] = start
+
+    def weights(units):
+        model, rows = StochasticNewton(2, task).to(device), (5 + x) * x.new_tensor(units)
+        for batch in zip(rows.to(device).split(500), y.to(device).split(500), strict=True):
+            model.update(*batch)
+        return model.coefficients()[0][0].cpu() * x.new_tensor(units)
+
+    tiny = weights([1e-7, 1.0])
+    assert_close(tiny, weights([1.0, 1.0]))
+    assert tiny.tolist() == pytest.approx([2, -1], rel=1e-6 if task == "regression" else 0.15)

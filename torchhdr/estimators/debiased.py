@@ -166,6 +166,8 @@ class DebiasedSGDRegressor(Regressor):
             raise ValueError(f"level must lie between 0 and 1; got {level!r}.")
         check_is_fitted(self)
         examples, terms = self._read(X, y, more=True), self._fit.terms
+        if not len(examples.x):
+            raise ValueError("X has no rows.")
         x = terms.expand(design_tensor(self.schema_, examples.x))
         mean, covariance = sandwich_estimates(x, torch.from_numpy(examples.y))
         mean, covariance = terms.uncentre(mean), terms.uncentre(terms.uncentre(covariance).mT)

@@ -21,6 +21,7 @@ from torchhdr.impute.pivots import Pivots, pooled_estimates
 Variant = Literal["pooled", "paper"]
 
 _N_EM_STEPS = 10
+_LEAST_NOISE = 1e-8  # of a column's variance; with less, rounding makes a row's system singular
 _NEGATIVE_SHARE = 0.3  # of the most negative eigenvalue, which shows the size of the errors
 _PRIOR_CELLS = 5  # a group of cells this small says half of what its moments do
 _LARGEST_SHIFT, _LEAST_VARIANCE = 3.0, 0.2  # of a group, against its column
@@ -85,7 +86,9 @@ class PPCALayer(FactorLayer):
         z, places = self.codec.encode(x.double()), self._coordinates(columns)
         is_pivot = ~torch.isin(torch.arange(z.shape[1], device=z.device), places)
         largest = self._largest_rank(is_pivot)
-        noise = None if self.noise is None else (self.noise / self.codec.scale.double()).square()
+        noise = None
+        if self.noise is not None:
+            noise = (self.noise / self.codec.scale.double()).square().clamp(min=_LEAST_NOISE)
         pivots, masked = Pivots.from_data(z[:, is_pivot], generator), z[:, places]
         moments, n_rows = pivots.moments, len(z)
         if columns:

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
+from torchhdr.core.design import with_indicators
 from torchhdr.core.tasks import Task, log_loss
 from torchhdr.lightning.batches import Rows
 from torchhdr.lightning.scores import Scores
@@ -38,13 +39,7 @@ class StreamModule(TableModule):
 
     def design(self, x: Tensor) -> Tensor:
         """Replace a table's category codes by indicators of every level but the first."""
-        if self.schema is None or not self.schema.categorical:
-            return x
-        parts = list(x.split(1, -1))
-        for i in self.schema.categorical:
-            levels = torch.arange(1, len(self.schema.features[i].levels), device=x.device)
-            parts[i] = torch.where(parts[i].isnan(), parts[i], parts[i] == levels)
-        return torch.cat(parts, -1)
+        return x if self.schema is None else with_indicators(self.schema, x, drop_first=True)
 
     def predict(self, x: Any) -> Tensor:
         """Give values or probabilities for a tensor, or for a frame like the training table."""

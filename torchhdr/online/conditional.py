@@ -1,15 +1,17 @@
 """Linear prediction from whichever cells a row has."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from torchhdr.core.gaussian import Gaussian, condition, fit_gaussian, invert, split_rows
+from torchhdr.core.gaussian import Gaussian, condition, fit_gaussian, invert
 from torchhdr.online.moments import Moments, mask_noise
 
 _FLOOR_IN_STANDARD_ERRORS = 1.5
 _HANDFUL = 10
+_NUMBERS_PER_CHUNK = 2**20
 _SMALLEST_EIGENVALUE = 1e-10
 _EM_TOLERANCE, _MAX_EM_ROUNDS = 0.05, 200  # the first is in units of 1 / sqrt(n_rows)
 
@@ -55,7 +57,11 @@ class ConditionalLinear(NamedTuple):
         noise = joint.diagonal()[d:] - (weight * (2 * cross - weight @ features)).sum(1)
         # Errors on new rows exceed residuals by this factor, until too few rows leave none.
         spare = moments.n_rows - d - 2
-        noise = noise * (moments.n_rows + d) / spare if spare > 0 else torch.ones_like(noise)
+        varies = moments.totals[1, d:] > 0  # a constant's scale of 1 is only a stand-in
+        if spare > 0:
+            noise = varies * noise * (moments.n_rows + d) / spare
+        else:
+            noise = torch.ones_like(noise)
         return cls(centre, scale, invert(features), weight, noise.clamp(min=0))
 
     def coefficients(self) -> tuple[Tensor, Tensor]:
@@ -72,7 +78,7 @@ class ConditionalLinear(NamedTuple):
         means, variances = [], []
         origin = self.precision.new_zeros(1, len(self.precision))
         order = _by_holes(x)
-        for rows in split_rows(self.standardize(x[order])):
+        for rows in _chunks(self.standardize(x[order])):
             which = torch.zeros_like(rows[:, 0], dtype=torch.long)
             law = condition(rows, origin, self.precision[None], which)
             unseen = self.weight.T[law.columns]
@@ -93,7 +99,18 @@ class ConditionalLinear(NamedTuple):
 
 def _by_holes(x: Tensor) -> Tensor:
     """Order rows by their number of holes, since a chunk costs what its emptiest row does."""
-    return x.isnan().sum(1).argsort()
+    return x.isnan().sum(1).argsort(descending=True)
+
+
+def _chunks(x: Tensor) -> Iterator[Tensor]:
+    """Cut rows, the emptiest first, into chunks that can be conditioned in bounded memory."""
+    while not torch.compiler.is_compiling():
+        size = max(1, _NUMBERS_PER_CHUNK // (x.shape[1] + int(x[:1].isnan().sum()) ** 2))
+        if size >= len(x):
+            break
+        yield x[:size]
+        x = x[size:]
+    yield x
 
 
 def in_data_units(weight: Tensor, centre: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:

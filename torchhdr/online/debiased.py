@@ -13,6 +13,7 @@ from torchhdr.online.moments import (
     check_feature_count,
     inverse_rates,
     mask_noise,
+    rates_have_moved,
 )
 
 _REFRESH_GROWTH = 1.125
@@ -87,6 +88,13 @@ class RunningStatistics(FixedDtypeModule):
         """Centre and scale features and targets."""
         rows = (torch.cat([x.double(), y.double()], 1) - self.centre) / self.scale
         return rows[:, : x.shape[1]], rows[:, x.shape[1] :]
+
+    def rates_for(self, x: Tensor) -> Tensor:
+        """Give the rate of each pair of features: the running one, unless these rows belie it."""
+        d, seen = x.shape[1], x.isnan().logical_not().double()
+        rates = self.moments.rates[:d, :d]
+        moved = rates_have_moved(rates.diagonal(), seen.mean(0), len(x))
+        return seen.T @ seen / len(x) if moved else rates
 
     def is_stale(self) -> bool:
         """Tell whether the rows have grown by an eighth, or a column has left its units."""
@@ -210,13 +218,13 @@ class DebiasedLinear(FittedModule):
             raise RuntimeError("This module has seen no rows. Call train(), or observe(x, y).")
         # Copies, so that a later refresh leaves this loss's graph valid.
         weight, bias = (part.to(torch.float64, copy=True) for part in (self.weight, self.bias))
-        return self.loss_at(weight, bias, *self.statistics.standardize(x, y)).to(self.weight.dtype)
+        x, y = self.statistics.standardize(x, y)
+        return self.loss_at(weight, bias, x, y, self.statistics.rates_for(x)).to(self.weight.dtype)
 
-    def loss_at(self, weight: Tensor, bias: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def loss_at(self, weight: Tensor, bias: Tensor, x: Tensor, y: Tensor, rates: Tensor) -> Tensor:
         """Give the loss of other parameters, on rows in standard units."""
-        known, d = self.statistics, self.n_features
-        ridge = (weight * (weight @ known.lift + self.penalty * weight)).sum() / 2
-        return ridge + debiased_loss(x, y, weight, bias, known.moments.rates[:d, :d])
+        ridge = (weight * (weight @ self.statistics.lift + self.penalty * weight)).sum() / 2
+        return ridge + debiased_loss(x, y, weight, bias, rates)
 
     @fitting()
     def observe(self, x: Tensor, y: Tensor) -> None:

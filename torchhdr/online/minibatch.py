@@ -35,13 +35,13 @@ class AveragedDescent(FixedDtypeModule):
         factors = carry_over(self.scale, known.scale, d)
 
         x, y = known.standardize(x, y)
+        n_rows, rates = known.moments.n_rows, known.rates_for(x)
         with torch.enable_grad():
             iterate = (self.iterate * factors).requires_grad_()
-            loss = linear.loss_at(iterate, y.new_zeros(()), x, y)
+            loss = linear.loss_at(iterate, y.new_zeros(()), x, y, rates)
             (gradient,) = torch.autograd.grad(loss, iterate)
 
         with torch.no_grad():
-            n_rows, rates = known.moments.n_rows, known.moments.rates[:d, :d]
             direction = gradient * rates.diagonal()  # so that a rare column slows no other
             step = min(
                 0.5 / (float(known.largest_curvature) + linear.penalty + 2 * d / len(x)),

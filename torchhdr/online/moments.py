@@ -1,5 +1,6 @@
 """Running moments of rows with holes: each pair of columns over the rows that have both."""
 
+import math
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -11,6 +12,7 @@ from torchhdr.online import moments_cpu
 MAX_FEATURES = 2000
 
 _NUMBERS_PER_CHUNK = 2**20
+_SURPRISE = 12.0  # minus the logarithm of the chance of a false alarm
 _ROUNDING = 1e-12  # a variance below this share of the mean square is taken for none
 
 
@@ -112,6 +114,16 @@ def check_feature_count(n_features: int) -> None:
             f"The model would have {n_features:,} features; the limit is {MAX_FEATURES:,}. "
             "Drop columns, group rare levels, or lower the degree."
         )
+
+
+def rates_have_moved(usual: Tensor, latest: Tensor, n_rows: int) -> bool:
+    """Test, by Chernoff's bound, whether some column's rate in new rows is not its usual one.
+
+    Weighting such rows by the usual rates would bias the loss, and can leave it no minimum.
+    """
+    shares = torch.stack([latest, 1 - latest])
+    divergence = shares.xlogy(shares) - shares.xlogy(torch.stack([usual, 1 - usual]))
+    return bool(n_rows * divergence.sum(0).max() > _SURPRISE + math.log(len(usual)))
 
 
 def inverse_rates(rates: Tensor) -> Tensor:

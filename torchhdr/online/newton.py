@@ -24,6 +24,7 @@ _FEWEST_HELD_ROWS, _HELD_ROWS_PER_PARAMETER = 1000, 10
 _RAREST_ROWS_PER_COLUMN, _LONGEST_WAIT = 3, 8
 _REFIT_GROWTH = 1.25
 _SCALING_ROWS = 2**14
+_ROUNDING = 1e-13  # a deviation below this share of the mean is taken for none
 _NUMBERS_PER_BLOCK = 2**17
 _BLOCKS_PER_HISTORY = 8  # a block has at most this fraction of the rows before it
 
@@ -32,7 +33,7 @@ class _Design(NamedTuple):
     """How rows become a 1, standardized values with 0 in the holes, and flags for the holes."""
 
     centre: Tensor  # (n_features,)
-    scale: Tensor  # (n_features,)
+    scale: Tensor  # (n_features,), infinite until the column varies
     flagged: Tensor  # (n_flags,): of the columns with holes, one for each distinct mask
 
     @classmethod
@@ -42,9 +43,21 @@ class _Design(NamedTuple):
         masks = missing.T.numpy(force=True)
         distinct = {masks[column].tobytes(): column for column in reversed(columns)}
         flagged = torch.tensor(sorted(distinct.values()), dtype=torch.long, device=x.device)
-        centre, scale = observed_moments(x)
-        # The mean of equal values may be off by a rounding, which must not become their scale.
-        return cls(centre, torch.where(scale > 1e-13 * centre.abs(), scale, 1.0), flagged)
+        blank = cls(torch.zeros_like(x[0]), torch.full_like(x[0], torch.inf), flagged)
+        return blank.extended(x, torch.zeros_like(missing[0]))
+
+    def extended(self, x: Tensor, observed: Tensor) -> Self:
+        """Take units from these rows for columns that have not varied, or been ``observed``.
+
+        Such a column has been 0 in every row so far, so what was learned holds in any units.
+        """
+        waiting = self.scale.isinf()
+        if not (len(x) and waiting.any()):
+            return self
+        centre = torch.where(waiting & ~observed, observed_moments(x)[0], self.centre)
+        deviation = (x - centre).square().nanmean(0).sqrt()
+        varies = waiting & (deviation > _ROUNDING * centre.abs())
+        return self._replace(centre=centre, scale=torch.where(varies, deviation, self.scale))
 
     def __call__(self, x: Tensor) -> Tensor:
         missing = x.isnan()
@@ -163,13 +176,13 @@ class StochasticNewton(StatefulModule, FixedDtypeModule):
             held = held.new_empty(0) if len(held) == n_wanted else held
         n_before = max(self.n_rows, fitted_at)
         rest = slice(n_before - self.n_rows, None)
+        observed = self.observed if self.n_rows else x.new_zeros(d, dtype=torch.bool)
+        design = design.extended(x[rest], _observed_after(observed, x[: rest.start]))
         state = self._step_through(state, design, x[rest], y[rest], n_before)
         if not state.average.isfinite().all():
             raise ValueError("These rows overflow the model. Look for values far out of scale.")
 
-        if not (self.n_rows and self.observed.all()):
-            observed = ~x.isnan().all(0)
-            self.observed = observed | self.observed if self.n_rows else observed
+        self.observed = _observed_after(observed, x)
         self.centre, self.scale, self.flagged = design
         self.iterate, self.average, self.root, self.ridge = state
         self.average = self.average.clone()  # a saved file cannot hold one tensor twice
@@ -228,6 +241,10 @@ class StochasticNewton(StatefulModule, FixedDtypeModule):
     def _check_fitted(self) -> None:
         if not self.n_rows:
             raise RuntimeError("This module is empty. Call update(x, y), or load a state dict.")
+
+
+def _observed_after(observed: Tensor, x: Tensor) -> Tensor:
+    return observed if observed.all() else observed | ~x.isnan().all(0)
 
 
 def _check_size(n_parameters: int) -> None:

@@ -14,7 +14,13 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.compiled import kernel
-from torchhdr.online.moments import Moments, carry_over, inverse_rates, mask_noise
+from torchhdr.online.moments import (
+    Moments,
+    carry_over,
+    inverse_rates,
+    mask_noise,
+    rates_have_moved,
+)
 from torchhdr.online.moments_cpu import dense
 
 _LONGEST_RUN = 128
@@ -49,10 +55,13 @@ class DebiasedSGD(NamedTuple):
         iterate = self.iterate * factors
         total = self.average * factors * _sum_to(n_before)
 
-        rates = moments.rates[:d, :d]
+        masks, latest = moments, moments._replace(counts=moments.counts - self.moments.counts)
+        if n_before and rates_have_moved(moments.rates.diag(), latest.rates.diag(), len(x)):
+            masks = latest
+        rates = masks.rates[:d, :d]
         own = rates.diagonal().contiguous()
         # Weighting each pair costs d^2 a row, so it is kept for masks that need it.
-        dependent = moments.masks_are_dependent()
+        dependent = masks.masks_are_dependent()
         pair_weights = inverse_rates(rates) if dependent else rates.new_empty(0, 0)
         noise = gradient_noise(rates if dependent else own.outer(own).diagonal_scatter(own))
 
