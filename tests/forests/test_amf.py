@@ -190,3 +190,34 @@ def test_bad_rows_are_refused_before_any_is_learned(x, y, message):
         forest.learn(x, y)
     with pytest.raises(RuntimeError, match="no row yet"):
         forest.predict(X)
+
+
+@pytest.mark.parametrize("first", [np.nan, 1.0, 3000.0])
+@pytest.mark.parametrize("low", [0.0, 2000.0])
+def test_holes_stay_apart_from_values_that_come_later(first, low):
+    forest = AggregatedMondrianForest(1, 1, dirichlet=None, step=10)
+    forest.learn([[np.nan], [first]], [10, 10 if np.isnan(first) else 1])
+    x = np.tile([low, low + 1, np.nan], 200)[:, None]
+    forest.learn(x, np.tile([0, 1, 10], 200))
+    assert forest.stand_in[0] < low
+    assert_allclose(forest.predict(x[:3])[:, 0], [0, 1, 10], atol=0.05)
+    assert_allclose(forest_scores(forest.to_forest(), x[:3]), forest.predict(x[:3]))
+
+
+def test_a_column_that_fills_late_is_measured_by_its_own_range():
+    generator = np.random.default_rng(0)
+    x = np.c_[generator.choice([2000.0, 2001.0, np.nan], 600), generator.random(600)]
+    y = np.nan_to_num(x[:, 0] - 2000, nan=10)
+    forest = AggregatedMondrianForest(2, 1, dirichlet=None, step=10)
+    forest.learn([[np.nan, 0], [np.nan, 1]], [10, 10])
+    forest.learn(x, y)
+    assert_allclose(forest.predict([[2000, 0.5], [2001, 0.5]])[:, 0], [0, 1], atol=0.1)
+
+
+def test_a_damaged_spare_node_is_refused():
+    forest = AggregatedMondrianForest(4, 3, dirichlet=0.5)
+    forest.learn(X, LABELS)
+    state = forest.state()
+    state["feature"][forest.n_nodes.argmin(), -1] = 10**9
+    with pytest.raises(ValueError, match="out of range"):
+        AggregatedMondrianForest(4, 3, dirichlet=0.5).restore(state)

@@ -192,6 +192,8 @@ class AggregatedMondrianForest:
             raise ValueError("The trees do not have their stated sizes.")
         if ((left < 0) | ((left > 0) & (left + 1 >= sizes))).any():
             raise ValueError("A node is out of range.")
+        if self.nodes["feature"][unused].any():  # a new leaf would inherit it
+            raise ValueError("A feature is out of range.")
         roots, children, nodes = self._flatten("feature")
         check_trees(roots, children, nodes["feature"], self.n_features)
 
@@ -236,10 +238,27 @@ class AggregatedMondrianForest:
         return low.astype(np.float64), high.astype(np.float64)
 
     def _place_stand_ins(self, x: np.ndarray) -> None:
-        """Fix a column's stand-in when its first hole arrives."""
+        """Give a column a stand-in at its first hole, and keep it clear of later values."""
+        if self.n_rows and not np.isnan(self.stand_in).all():
+            self._move_stand_ins(x)
         new = np.isnan(x).any(0) & np.isnan(self.stand_in)
         if new.any():
             self.stand_in[new] = stand_ins(*self._ranges(x))[new].astype(np.float32)
+
+    def _move_stand_ins(self, x: np.ndarray) -> None:
+        """Move those whose gap these rows would halve, or whose column gets its first values.
+
+        No cut lies below a stand-in, or in an empty column, so every row keeps its leaf.
+        """
+        box, low = self.nodes["box"], np.fmin.reduce(x).astype(np.float64)
+        was_empty = box[0, 0, 1] == self.stand_in
+        high = np.fmax(np.fmax.reduce(x), np.where(was_empty, np.nan, box[0, 0, 1]))
+        wanted = stand_ins(low, high).astype(np.float32)
+        crowded = low - self.stand_in < (low - wanted) / 2
+        for column in np.flatnonzero(crowded | (was_empty & ~np.isnan(low))):
+            ends = box[:, : self.n_nodes.max(), :, column]
+            ends[ends == self.stand_in[column]] = wanted[column]
+            self.stand_in[column] = wanted[column]
 
     def _fill(self, x: np.ndarray) -> np.ndarray:
         np.copyto(x, self.stand_in, where=np.isnan(x))
