@@ -167,3 +167,20 @@ def test_probabilities_are_about_as_sure_as_they_are_right(loss, n_classes):
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         ProximalBoostingRegressor(**options).fit(X, Y)
+
+
+@pytest.mark.parametrize("edges", [[0], [-0.6, 0.6]])
+def test_a_small_table_gets_probabilities_that_beat_guessing(edges):
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(2080, 5))
+    y = np.digitize(x[:, 0] + generator.normal(size=2080), edges)
+    model = ProximalBoostingClassifier().fit(x[:80], y[:80])
+    log_loss = -np.log(model.predict_proba(x[80:])[np.arange(2000), y[80:]]).mean()
+    assert log_loss < math.log(len(edges) + 1)
+    assert model.n_estimators_ == np.argmin(model.losses_) + 1
+
+
+def test_exact_trees_do_not_depend_on_the_unit_of_a_column():
+    model = ProximalBoostingRegressor("squared", max_bins=None, patience=None, **SIZES)
+    expected = model.fit(X, Y).predict(NEW)
+    assert_allclose(model.fit(X * 2.0**-40, Y).predict(NEW * 2.0**-40), expected)

@@ -97,3 +97,10 @@ def test_width_too_small_for_a_level_is_refused():
     x, y = map(torch.tensor, numeric_table(50))
     with pytest.raises(ValueError, match="Raise width or n_trees, or lower depth"):
         DenseMLP.from_data(x, y, task="regression", forest=deep.grow_cascade, width=40)
+
+
+def test_the_cascade_does_not_depend_on_the_unit_of_a_column():
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    model = DeepForestRegressor(n_estimators=10)
+    expected = model.fit(x, x[:, 0]).predict(x)
+    assert_allclose(model.fit(x * 2.0**-40, x[:, 0]).predict(x * 2.0**-40), expected)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -12,13 +13,14 @@ from torchhdr.core.checks import check_choice, check_not_negative, check_positiv
 from torchhdr.estimators.forest import ForestEstimator, check_counts, target_matrix
 from torchhdr.estimators.supervised import Classifier, Examples, Regressor
 from torchhdr.forests import losses
-from torchhdr.forests.boosting import VARIANTS, Variant, boost
+from torchhdr.forests.boosting import VARIANTS, Boosted, Variant, boost
 from torchhdr.forests.predict import forest_scores
 from torchhdr.trees.forest import Forest
 from torchhdr.trees.link import Link
 
 _LEARNING_RATES = {"plain": 0.1, "residual": 0.1, "accelerated": 0.01}
-_FEWEST_HELD_OUT = 10  # fewer rows would stop training at random
+_FEWEST_HELD_OUT = 20  # fewer rows would stop training at random
+_N_FOLDS = 5
 
 
 class _BoostingEstimator(ForestEstimator):
@@ -51,35 +53,46 @@ class _BoostingEstimator(ForestEstimator):
         if not self.line_search and self.learning_rate is not None:
             raise ValueError("Without line_search there is no learning_rate: set proximal_step.")
 
-    def _hold_out(self, strata: np.ndarray, seed: int) -> np.ndarray | None:
-        """Choose the same share of each stratum, rounded down so that none leaves training."""
+    def _hold_out(self, strata: np.ndarray, seed: int) -> list[np.ndarray]:
+        """Choose the rows that judge: one set, or the folds of a small table, or none.
+
+        No stratum leaves training altogether.
+        """
         if self.patience is None:
-            return None
+            return []
         order = np.lexsort([np.random.default_rng(seed).random(len(strata)), strata])
         _, first, counts = np.unique(strata[order], return_index=True, return_counts=True)
-        held_out = np.zeros(len(strata), bool)
+        place, size = order.argsort(), counts.repeat(counts)
         ends = first + (self.validation_fraction * counts).astype(int)
-        held_out[order] = np.arange(len(strata)) < ends.repeat(counts)
-        return held_out if held_out.sum() >= _FEWEST_HELD_OUT else None
+        held_out = place < ends.repeat(counts)[place]
+        if held_out.sum() >= _FEWEST_HELD_OUT:
+            return [held_out]
+        spare = size[place] > 1
+        if spare.sum() < 2 * _N_FOLDS:
+            return []
+        folds = ((place % _N_FOLDS == fold) & spare for fold in range(_N_FOLDS))
+        return [fold for fold in folds if fold.any()]
 
     def _boost(
         self,
         examples: Examples,
         y: np.ndarray,
         loss: losses.Loss,
-        held_out: np.ndarray | None,
         seed: int,
-    ) -> tuple[Forest, dict[str, Any]]:
+        n_rounds: int,
+        held_out: np.ndarray | None = None,
+        rows: np.ndarray | slice = slice(None),
+    ) -> Boosted:
         rate = self.learning_rate or _LEARNING_RATES[self.variant]
-        forest, history = boost(
-            examples.x,
-            y,
-            examples.weight,
+        return boost(
+            examples.x[rows],
+            y[rows],
+            None if examples.weight is None else examples.weight[rows],
             loss=loss,
             variant=self.variant,
             proximal_step=self.proximal_step,
             learning_rate=rate if self.line_search else None,
-            n_rounds=self.n_estimators,
+            n_rounds=n_rounds,
             depth=self.max_depth,
             min_rows=self.min_samples_leaf,
             max_bins=self.max_bins,
@@ -87,6 +100,25 @@ class _BoostingEstimator(ForestEstimator):
             patience=self.patience,
             seed=seed,
         )
+
+    def _boost_and_stop(
+        self,
+        examples: Examples,
+        y: np.ndarray,
+        loss: losses.Loss,
+        folds: list[np.ndarray],
+        seed: int,
+    ) -> tuple[Forest, dict[str, Any]]:
+        """Stop on the one held-out set, or train on all rows for the folds' best round."""
+        run = partial(self._boost, examples, y, loss, seed)
+        if len(folds) > 1:
+            curves = [run(self.n_estimators, fold).losses for fold in folds]
+            longest = max(map(len, curves))
+            padded = [np.pad(curve, (0, longest - len(curve)), "edge") for curve in curves]
+            history = np.mean(padded, 0).tolist()
+            forest = run(int(np.argmin(history)) + 1).forest
+        else:
+            forest, history = run(self.n_estimators, *folds)
         return forest, {"n_estimators_": forest.n_trees // y.shape[1], "losses_": history}
 
 
@@ -108,7 +140,8 @@ class ProximalBoostingRegressor(Regressor, _BoostingEstimator):
             trees, which are much slower.
         patience: Rounds without a gain on the held-out rows before stopping. If None, all rows
             train for all rounds. Either way, the best round is kept.
-        validation_fraction: The share of rows held out. Under 10 rows, none are.
+        validation_fraction: The share of rows held out. If that is under 20 rows, five folds
+            choose the number of rounds, and then all rows train.
         categorical: Names or positions of numeric columns that hold categories.
         random_state: For the held-out rows.
 
@@ -156,8 +189,8 @@ class ProximalBoostingRegressor(Regressor, _BoostingEstimator):
             "pinball": losses.Pinball(self.quantile or 0.5),
         }
         check_choice("loss", self.loss, choices)
-        held_out = self._hold_out(np.zeros(len(examples.y)), seed)
-        return self._boost(examples, examples.y, choices[self.loss], held_out, seed)
+        folds = self._hold_out(np.zeros(len(examples.y)), seed)
+        return self._boost_and_stop(examples, examples.y, choices[self.loss], folds, seed)
 
 
 class ProximalBoostingClassifier(Classifier, _BoostingEstimator):
@@ -203,16 +236,24 @@ class ProximalBoostingClassifier(Classifier, _BoostingEstimator):
             "exponential": losses.Exponential(),
         }
         check_choice("loss", self.loss, choices)
-        indicators, held_out = target_matrix(examples), self._hold_out(examples.y[:, 0], seed)
+        indicators, folds = target_matrix(examples), self._hold_out(examples.y[:, 0], seed)
         binary = indicators.shape[1] == 2
-        signs = 2 * indicators[:, binary:] - 1
-        forest, findings = self._boost(examples, signs, choices[self.loss], held_out, seed)
+        signs, loss = 2 * indicators[:, binary:] - 1, choices[self.loss]
+        forest, findings = self._boost_and_stop(examples, signs, loss, folds, seed)
         if binary and self.loss != "hinge":
             scale = 2.0 if self.loss == "exponential" else 1.0
         else:
-            rows = slice(None) if held_out is None else held_out
+            rows = np.any(folds, 0) if folds else np.ones(len(signs), bool)
+            scores = np.zeros(signs.shape)
+            if len(folds) > 1:  # the forest has seen every row, so others must score them
+                for fold in folds:
+                    n_rounds = findings["n_estimators_"]
+                    blind = self._boost(examples, signs, loss, seed, n_rounds, rows=~fold).forest
+                    scores[fold] = forest_scores(blind, examples.x[fold])
+            else:
+                scores[rows] = forest_scores(forest, examples.x[rows])
             weight = None if examples.weight is None else examples.weight[rows]
-            scale = _fit_scale(forest_scores(forest, examples.x[rows]), indicators[rows], weight)
+            scale = _fit_scale(scores[rows], indicators[rows], weight)
         link = Link("sigmoid" if binary else "softmax", scale, classifier=True)
         return replace(forest, link=link), findings
 

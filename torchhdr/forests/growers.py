@@ -7,6 +7,7 @@ import torch
 import xgboost
 from sklearn.tree import DecisionTreeRegressor
 
+from torchhdr.forests.cart import column_factors, undo_factors
 from torchhdr.trees.columns import SourceColumns
 from torchhdr.trees.forest import Forest
 from torchhdr.trees.readers import sklearn as sklearn_reader
@@ -57,14 +58,16 @@ class ExactSplitTrees:
     def __init__(
         self, x: np.ndarray, weight: np.ndarray | None, *, depth: int, min_rows: int, seed: int
     ) -> None:
-        self.x, self.weight = np.asfortranarray(x, np.float32), weight
+        self.factors = column_factors(x)
+        self.x, self.weight = np.asfortranarray(x * self.factors, np.float32), weight
         self.tree = DecisionTreeRegressor(
             max_depth=depth, min_samples_leaf=min_rows, random_state=np.random.RandomState(seed)
         )
 
     def __call__(self, target: np.ndarray) -> Forest:
         """Grow a tree that fits ``target``."""
-        return sklearn_reader.read(self.tree.fit(self.x, _normalize(target), self.weight)).forest
+        self.tree.fit(self.x, _normalize(target), self.weight)
+        return undo_factors(sklearn_reader.read(self.tree).forest, self.factors)
 
 
 def _normalize(target: np.ndarray) -> np.ndarray:
