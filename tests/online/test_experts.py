@@ -238,3 +238,20 @@ def test_misuse_of_a_mixture_is_named():
         ExpertMixture([Constant([0, 0]), Constant([0, 0, 0])])(x)
     with pytest.raises(RuntimeError, match="no model yet"):
         ExpertMixture()(x)
+
+
+@pytest.mark.parametrize(
+    ("rule", "name"),
+    [(AdaHedge, "gap"), (GrowingMarkovHedge, "mass"), (GrowingSleepingMarkovHedge, "asleep")],
+)
+def test_a_damaged_state_is_refused_before_the_compiled_loop(rule, name):
+    damaged = rule()
+    damaged.load_state_dict(rule(3).state_dict() | {name: torch.ones(0, dtype=torch.float64)})
+    with pytest.raises(ValueError, match="does not fit 3 experts"):
+        damaged.update(torch.rand(2, 3))
+
+
+def test_the_weights_follow_the_forecasts_to_their_device():
+    x = torch.empty(5, 4, device="meta")
+    assert ExpertMixture([nn.Linear(4, 3, device="meta")])(x).shape == (5, 3)
+    assert AdaHedge(4)(x).shape == (5,)

@@ -59,7 +59,7 @@ class ExpertRule(FixedDtypeModule):
         self._check_experts("forecasts", forecasts)
         # A product of matrices would be rounded to 16 bits under autocast.
         forecasts = as_floats(forecasts)
-        return (forecasts * self.weights.to(forecasts.dtype)).sum(-1)
+        return (forecasts * self.weights.to(forecasts)).sum(-1)
 
     def update(self, losses: Tensor) -> Tensor:
         """Play one round ``(n_experts,)``, or many ``(n_rounds, n_experts)``.

@@ -10,7 +10,14 @@ from torchhdr.core.compiled import kernel
 
 
 def run(rule: Callable[..., None], losses: Tensor, *state: Tensor) -> list[Tensor]:
-    """Give the weights played, then the new state, on the device of ``losses``."""
+    """Give the weights played, then the new state, on the device of ``losses``.
+
+    The state is some vectors with an entry for each expert, and then one number.
+    """
+    # Compiled code does not look, and a loaded state dict may have brought any shapes.
+    shapes = [tuple(part.shape) for part in state]
+    if shapes[-1] != () or any(shape != losses.shape[1:] for shape in shapes[:-1]):
+        raise ValueError(f"The state does not fit {losses.shape[1]} experts; got shapes {shapes}.")
     copies = [part.to("cpu", copy=True) for part in state]
     played = torch.empty(losses.shape, dtype=torch.float64, device="cpu")
     rounds = losses.to("cpu", torch.float64).contiguous()

@@ -134,5 +134,5 @@ class ExpertMixture(nn.Module):
 
     def _mix(self, forecasts: Tensor, weights: Tensor) -> Tensor:
         if self.bounds is None:
-            return (forecasts + weights.log().to(forecasts.dtype)[:, None]).logsumexp(-1)
-        return (forecasts * weights.to(forecasts.dtype)).sum(-1)
+            return (forecasts + weights.log().to(forecasts)[:, None]).logsumexp(-1)
+        return (forecasts * weights.to(forecasts)).sum(-1)
