@@ -268,3 +268,12 @@ A, Y = torch.eye(3, 5), torch.ones(3)
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+def test_functions_in_single_precision_may_have_any_unit(unit):
+    matrix = unit * torch.randn(20, 50, generator=torch.Generator().manual_seed(0))
+    x = (torch.arange(50) < 3).float()
+    result = basis_pursuit((lambda v: v @ matrix.T, lambda v: v @ matrix), matrix @ x)
+    assert result.converged
+    assert (result.solution - x).abs().max() < 1e-3

@@ -104,7 +104,7 @@ def test_pruning_keeps_the_chosen_scores(table, kind, soft, device):
 def test_pruning_keeps_the_mean_of_each_group(table):
     x, y = table
     network = TreeNetwork.from_model(XGBRegressor(enable_categorical=True).fit(x, y))
-    pruned = prune_trees(network, x, groups=torch.tensor(x.kind.cat.codes.to_numpy()))
+    pruned = prune_trees(network, x, groups=x.kind.cat.codes.set_axis(x.index + 1))
     change = pd.Series(pruned.predict(x) - network.predict(x)).groupby(x.kind, observed=True).mean()
     assert count_trees(pruned) == 4
     assert change.abs().max() < 1e-5

@@ -152,12 +152,15 @@ def bound_norm(operator: Operator, example: Tensor) -> float:
     x = _random_row(example, seed=0)
     x, rounding = x / length(x), 100 * torch.finfo(x.dtype).eps
     for _ in range(_POWER_ITERATIONS):
-        image = operator.adjoint(operator.forward(x))
-        squared = nonzero(length(image))
-        x, previous = image / squared, x
+        # Scaling between the two products keeps fourth powers of the norm out of float32.
+        image = operator.forward(x)
+        there = nonzero(length(image))
+        image = operator.adjoint(image / there)
+        back = nonzero(length(image))
+        x, previous = image / back, x
         if length(x - previous) <= rounding:
             break
-    return _NORM_MARGIN * math.sqrt(squared)
+    return _NORM_MARGIN * math.sqrt(float(there) * float(back))
 
 
 def minres(

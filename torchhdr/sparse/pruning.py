@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +15,7 @@ from torchhdr.trees.network import SoftScores, TreeNetwork
 _ACTIVATIONS_PER_CHUNK = 2**22
 
 
-def prune_trees(network: TreeNetwork, x: Any, *, groups: Tensor | None = None) -> TreeNetwork:
+def prune_trees(network: TreeNetwork, x: Any, *, groups: Any = None) -> TreeNetwork:
     """Give a copy with fewer, reweighted trees, and the same scores on the rows ``x``.
 
     At most one tree remains for each score that is kept. Weights are positive, and their
@@ -40,7 +41,8 @@ def prune_trees(network: TreeNetwork, x: Any, *, groups: Tensor | None = None) -
     rows = network.encode(x).reshape(-1, network.columns.n_features)
     if not len(rows):
         raise ValueError("x must have at least one row, whose scores are to be kept.")
-    groups = torch.arange(len(rows)) if groups is None else torch.as_tensor(groups)
+    if not isinstance(groups, Tensor):
+        groups = torch.arange(len(rows)) if groups is None else torch.from_numpy(np.array(groups))
     if groups.shape != rows.shape[:1] or groups.is_floating_point():
         raise ValueError(
             f"groups must be {len(rows)} integers, one for each row; "
