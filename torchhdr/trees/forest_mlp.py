@@ -11,7 +11,7 @@ from torch.nn import functional
 from torchhdr.core.checks import check_choice, check_positive
 from torchhdr.core.dropout import dropout
 from torchhdr.core.fitted import empty_parameter
-from torchhdr.core.scaling import QuantileScaler
+from torchhdr.core.scaling import QuantileScaler, common_levels
 from torchhdr.core.tasks import Task
 from torchhdr.trees.defaults import defaults_for
 from torchhdr.trees.ensemble import Ensemble
@@ -19,6 +19,7 @@ from torchhdr.trees.exact import HardSplits
 from torchhdr.trees.forest import Forest
 from torchhdr.trees.grow import FOREST_KINDS, check_codes, grow_forest
 from torchhdr.trees.head_inputs import DenseInputs, StressedNumbers
+from torchhdr.trees.holes import ExtraHoles
 from torchhdr.trees.inputs import InputCodes
 from torchhdr.trees.paths import trace_paths
 from torchhdr.trees.readers import read_forest
@@ -33,6 +34,7 @@ _ROUTE_SHARPNESS = 2.0  # short of saturation, so that routes can still be learn
 _READOUT_SCALE = 0.2
 _WEIGHT_DECAY = 0.05
 _FEW_ROWS = 8
+_N_TESTED_CLASSES = 32
 
 
 class ForestMLP(Ensemble):
@@ -58,6 +60,7 @@ class ForestMLP(Ensemble):
     _settings = (*Ensemble._settings, "dropout", "learning_rate")
     has_slots: Tensor  # (n_features,), the columns that the trees read as categories
     numbers: StressedNumbers | None  # None if every column is a category
+    holes: ExtraHoles | None
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,6 +69,7 @@ class ForestMLP(Ensemble):
         self.scaler = QuantileScaler()
         self.inputs = DenseInputs()
         self.register_optional("numbers", StressedNumbers)
+        self.register_optional("holes", ExtraHoles)
         self.trees = SoftTrees()
         self.register_empty("has_slots", dtype=torch.bool)
         # Each is (n_members, n_out, n_in); a bias has an n_in of 1.
@@ -111,7 +115,8 @@ class ForestMLP(Ensemble):
             depth: The depth of grown trees.
             width: The width of the two hidden layers.
             dropout: The rate on the hidden layers; leaves face it three times over.
-                If None, this and the depth follow the number of rows.
+                If None, this and the depth follow the number of rows. At 0, training adds
+                no extra holes either.
             seed: For the forests and the initial weights.
         """
         check_positive(n_members=n_members, n_trees=n_trees, depth=depth, width=width)
@@ -149,6 +154,13 @@ class ForestMLP(Ensemble):
             trees = _share_out(read_forest(forest), x.shape[1], n_members, n_trees)
         network._build_trees(trees, x, categorical)
         network._build_head(width, n_outputs, generator)
+        if dropout:
+            commonest = (
+                None if task == "regression" else common_levels(y.flatten(), _N_TESTED_CLASSES)
+            )
+            targets = y.reshape(len(y), -1)
+            targets = targets if commonest is None else targets == commonest
+            network.holes = ExtraHoles.from_data(x, targets.to(x.device))
         return network.to(x.device)
 
     def _build_trees(self, forest: Forest, x: Tensor, categorical: Sequence[int]) -> None:
@@ -198,6 +210,7 @@ class ForestMLP(Ensemble):
     def _score(self, x: Tensor) -> Tensor:
         rate = self.dropout if self.training else 0.0
         x = self.codes.mark_missing(x.to(self.leaf_weight.dtype))
+        x = x if self.holes is None else self.holes(x)
         scaled = self.scaler(x)
         leaves = self.trees(
             torch.where(self.has_slots, self.codes(x), scaled).mT, 1 - (1 - rate) ** 3
