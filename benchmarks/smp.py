@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
 
 from benchmarks.common import median_times, print_header, print_row
 from torchhdr import SMPHead
@@ -51,6 +52,9 @@ def main() -> None:
         calls, fit_times = {}, {}
         for solver in ("lbfgs", "newton-cholesky"):
             calls[solver] = partial(refit, peer(solver=solver, tol=1e-6).fit(*data), *data, few)
+            # On small problems its two thread pools get in each other's way.
+            calls[f"{solver}, one thread"] = threadpool_limits.wrap(1)(calls[solver])
+        peers = list(calls)
         for name, exact in (("exact", True), ("quadratic", False)):
             options = {"virtual_weight": 1, "fit_intercept": False, "standardize": False}
             start = time.perf_counter()
@@ -59,7 +63,7 @@ def main() -> None:
             calls[name] = partial(lambda head, rows: head(rows).exp().cpu().numpy(), head, queries)
         answers = {name: call() for name, call in calls.items()}
         times = {name: t / len(answers[name]) for name, t in median_times(calls, 3).items()}
-        best = min(("lbfgs", "newton-cholesky"), key=times.__getitem__)
+        best = min(peers, key=times.__getitem__)
         for name in (best, "exact", "quadratic"):
             error = np.abs(answers[name][:N_REFITTED] - truth).max()
             figures = [1e6 * times[name], round(times[best] / times[name]), f"{error:.0e}"]

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from torchhdr.calibrate.gaussian import GaussianSMPHead, IntervalMethod
 from torchhdr.calibrate.head import Penalty, SMPHead
-from torchhdr.core.schema import Schema
 from torchhdr.estimators.design import design_matrix
 from torchhdr.estimators.inputs import resolve_device
 from torchhdr.estimators.supervised import Classifier, Regressor, SupervisedEstimator
@@ -29,8 +28,13 @@ class _SMPEstimator(SupervisedEstimator):
         names = options.keys() - {"categorical", "device"}
         return {name: options[name] for name in names}
 
-    def _training_features(self, schema: Schema, x: np.ndarray) -> Tensor:
-        return torch.from_numpy(design_matrix(schema, x)).to(resolve_device(self.device))
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit on a data frame, array or tensor. Text columns and NaN are taken as they are."""
+        head, examples = self._make_head(), self._read(X, y)
+        features = torch.from_numpy(design_matrix(examples.schema, examples.x))
+        self.head_ = head.fit(features.to(resolve_device(self.device)), examples.y)
+        self._remember(examples)
+        return self
 
     def _features(self, x: np.ndarray) -> Tensor:
         return torch.from_numpy(design_matrix(self.schema_, x)).to(self.head_.coefficients.device)
@@ -79,13 +83,6 @@ class SMPClassifier(Classifier, _SMPEstimator):
     def _make_head(self) -> SMPHead:
         return SMPHead(**self._head_options())
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit on a data frame, array or tensor. Text columns and NaN are taken as they are."""
-        head, examples = self._make_head(), self._read(X, y)
-        self.head_ = head.fit(self._training_features(examples.schema, examples.x), examples.y)
-        self._remember(examples)
-        return self
-
     def _predict(self, x: np.ndarray) -> np.ndarray:
         return np.exp(self.head_(self._features(x)).numpy(force=True))
 
@@ -114,13 +111,6 @@ class SMPRegressor(Regressor, _SMPEstimator):
 
     def _make_head(self) -> GaussianSMPHead:
         return GaussianSMPHead(**self._head_options())
-
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit on a data frame, array or tensor. Text columns and NaN are taken as they are."""
-        head, examples = self._make_head(), self._read(X, y)
-        self.head_ = head.fit(self._training_features(examples.schema, examples.x), examples.y)
-        self._remember(examples)
-        return self
 
     def _predict(self, x: np.ndarray) -> np.ndarray:
         return np.asarray(self.head_(self._features(x)).loc.numpy(force=True))

@@ -1,6 +1,7 @@
 """Prediction with expert advice: weights over a fixed set of experts, from their losses."""
 
 import math
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -172,7 +173,7 @@ class AdaHedge(_FixedExperts):
 
 def check_arrivals(count: int) -> None:
     """Raise unless this is a number of experts."""
-    if count != int(count) or count < 1:
+    if not isinstance(count, Integral) or count < 1:
         raise ValueError(f"The number of experts must be a positive integer; got {count!r}.")
 
 

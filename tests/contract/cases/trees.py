@@ -2,6 +2,7 @@ from xgboost import XGBRegressor
 
 from tests.contract.cases import EstimatorCase, ModuleCase, Y
 from torchhdr import ForestMLP, TreeMLPClassifier, TreeMLPRegressor, TreeNetwork
+from torchhdr.lightning import TreeMLP
 
 SIZES = {"n_members": 2, "n_trees": 6, "width": 16}
 TRAINING = {"learning_rate": 0.02, "max_epochs": 8}
@@ -21,7 +22,14 @@ def grow(x):
     return ForestMLP.from_data(x, Y.to(x), task="regression", **SIZES)
 
 
+def wrap(x):
+    module = TreeMLP("regression")
+    module.network = grow(x)
+    return module
+
+
 MODULES = [
+    ModuleCase("TreeMLP", wrap, TreeMLP, traceable=True),
     ModuleCase("TreeNetwork", convert, TreeNetwork, traceable=True),
     ModuleCase("soft TreeNetwork", lambda x: convert(x).soften(x), TreeNetwork, traceable=True),
     ModuleCase("ForestMLP", grow, ForestMLP, traceable=True),
