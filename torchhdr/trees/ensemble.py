@@ -1,6 +1,7 @@
 """What the trainable networks share: members, folds, loss and prediction."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -163,7 +164,7 @@ class Ensemble(StatefulModule):
     def predict_outputs(self, x: Tensor) -> Tensor:
         """Give :meth:`outputs` without dropout or gradients, in bounded memory."""
         with evaluating(self):
-            return torch.cat([self.outputs(rows) for rows in self._chunks(x)])
+            return self._by_chunks(self.outputs, x)
 
     def predict(self, x: Tensor) -> Tensor:
         """Give values, or probabilities ``(n_rows, n_classes)``, in bounded memory."""
@@ -180,11 +181,20 @@ class Ensemble(StatefulModule):
         rows = [held.nonzero().flatten() for held in holds_out(row_id, self.n_members).T]
         positions = nn.utils.rnn.pad_sequence(rows, padding_value=-1)
         with evaluating(self):
-            scores = torch.cat([self(x[chunk]) for chunk in self._chunks(positions)])
+            scores = self._by_chunks(lambda chunk: self(x[chunk]), positions)
         held_out, order = positions[positions >= 0].sort(stable=True)
         n_judges = min(self.n_members, 2)
         return held_out[::n_judges], scores[positions >= 0][order].unflatten(0, (-1, n_judges))
 
-    def _chunks(self, rows: Tensor) -> tuple[Tensor, ...]:
+    def _by_chunks(self, compute: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         # A CPU is quickest when activations stay in its cache; a GPU, when it is kept full.
-        return rows.split(256 if rows.is_cpu else max(256, 2**26 // self._activations_per_row))
+        size = 256 if rows.is_cpu else max(256, 2**26 // self._activations_per_row)
+        first = compute(rows[:size])
+        if len(rows) <= size:
+            return first
+        # Small results, kept between the large activations, would fragment the heap.
+        results = first.new_empty(len(rows), *first.shape[1:])
+        results[:size] = first
+        for start in range(size, len(rows), size):
+            results[start : start + size] = compute(rows[start : start + size])
+        return results
