@@ -238,9 +238,9 @@ class Schema:
             )
         return x.astype(dtype, copy=False)
 
-    def recentred(self, table: Any) -> Self:
-        """Give an origin to each column, such as a timestamp, that float32 would blur."""
-        x, origins = self.encode(table), {}
+    def recentred(self, x: np.ndarray) -> Self:
+        """Give an origin to each column of the encoded rows that float32 would blur."""
+        origins = {}
         extremes = zip(np.fmin.reduce(x), np.fmax.reduce(x), strict=True)
         for column, (low, high) in zip(self.features, extremes, strict=True):
             if column.kind != "category" and 0 < _BLURRED * (high - low) < abs(low):

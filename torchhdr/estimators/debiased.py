@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchhdr.core.checks import check_choice, check_not_negative
+from torchhdr.core.scaling import observed_moments
 from torchhdr.core.schema import Schema
 from torchhdr.estimators.design import design_names
 from torchhdr.estimators.inputs import draw_seed
@@ -260,9 +261,7 @@ def _monomials(schema: Schema, degree: int, x: Tensor) -> Monomials:
     factors, centre = _numeric(schema), x.new_zeros(x.shape[1])
     check_feature_count(len(centre))
     if degree > 1:
-        # Unlike nanmean, this is exact for a constant, whose products must then be 0.
-        sums = Moments.empty(len(centre) + 1, pairs=False).updated(x, x.new_zeros(len(x), 1))
-        centre[factors] = sums.standardization()[0][factors]
+        centre[factors] = observed_moments(x)[0][factors]
     return Monomials(centre, factors, int(degree))
 
 

@@ -97,7 +97,7 @@ class _TreeMLPEstimator(SupervisedEstimator):
         device, source = resolve_device(self.device), self._read_forest(eval_set)
         known = None if source is None else source.columns.schema_for(X)
         examples = self._read(X, y, sample_weight, schema=known)
-        if source is None and (centred := examples.schema.recentred(X)) != examples.schema:
+        if source is None and (centred := examples.schema.recentred(examples.x)) != examples.schema:
             examples = self._read(X, y, sample_weight, schema=centred)
         schema, targets = examples.schema, examples.targets
         task, seed = targets[0].task, draw_seed(self.random_state)

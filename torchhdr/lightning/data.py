@@ -141,7 +141,7 @@ class TableDataModule(LightningDataModule):
             _check_not_empty(len(rows), "train")
             self._schema = infer_schema(rows, self.categorical, keep_empty=not self.target_name)
             if self.target_name is not None:
-                self._schema = self._schema.recentred(rows)
+                self._schema = self._schema.recentred(self._schema.encode(rows))
         return self._schema
 
     @property

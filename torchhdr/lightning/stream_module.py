@@ -56,14 +56,7 @@ class StreamModule(TableModule):
             raise ValueError("This model computes in float64. Leave out precision='16-mixed'.")
         if self.table is not None:
             self.remember_table()
-            if (
-                self.target
-                and self.task
-                and (self.task == "regression") == bool(self.target.classes)
-            ):
-                raise ValueError(
-                    f"The model's task is {self.task}; the data's, {self.target.task}."
-                )
+            self.check_task(self.task)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Give an optimizer that only counts the steps."""

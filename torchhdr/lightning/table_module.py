@@ -14,6 +14,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from torchhdr.core.checks import as_floats
 from torchhdr.core.fitted import from_json_tensor, to_json_tensor
 from torchhdr.core.schema import Schema
+from torchhdr.core.tasks import Task
 from torchhdr.lightning.batches import Rows, sample_rows
 from torchhdr.lightning.data import Split, TableDataModule
 from torchhdr.tables.target import Target
@@ -60,6 +61,11 @@ class TableModule(LightningModule):
         """Note how the Trainer's table, if it has one, is encoded and split."""
         if (table := self.table) is not None:
             self.schema, self.target, self.split = table.schema, table.target, table.split
+
+    def check_task(self, task: Task | None) -> None:
+        """Raise if the model is for regression and the table has classes, or the reverse."""
+        if task and self.target and (task == "regression") == bool(self.target.classes):
+            raise ValueError(f"The model's task is {task}; the data's, {self.target.task}.")
 
     def build_once(self, build: Callable[[], None]) -> None:
         """Build in the first process and copy to the others, unless a checkpoint is coming."""

@@ -137,10 +137,7 @@ class TreeMLP(AveragedModule, TableModule):
     def _build(self, sample: Rows) -> None:
         options, layer = dict(self.hparams), self.input_module
         if self.schema is not None and self.target is not None:
-            if self.task and (self.task == "regression") != (self.target.task == "regression"):
-                raise ValueError(
-                    f"The model's task is {self.task}; the data's, {self.target.task}."
-                )
+            self.check_task(self.task)
             options |= {"task": self.task or self.target.task}
             options["n_classes"] = len(self.target.classes) or None
             if isinstance(layer, nn.Identity | ImputationLayer):
