@@ -28,7 +28,7 @@ def main() -> None:
         calls = {"one": partial(beurling_lasso, batch[0]), "all": partial(beurling_lasso, batch)}
         one, many = (1000 * seconds for seconds in median_times(calls, n_rounds=5).values())
         spikes = beurling_lasso(batch[0], refit=False).solution
-        value = float(spikes.noise_std + spikes.penalty * spikes.amplitudes.abs().sum())
+        value = float(spikes.noise + spikes.penalty * spikes.amplitudes.abs().sum())
         for solver in ["SCS", "CLARABEL"] if max_frequency <= CLARABEL_LIMIT else ["SCS"]:
             start = time.perf_counter()
             bound, _ = semidefinite_dual(batch[0], float(spikes.penalty), solver)

@@ -40,7 +40,7 @@ def errors(folder: Path, informative: bool) -> None:
             # An informative hole is likelier the higher its value ranks: from 0% up to 60%.
             chance = 0.6 * table.x.apply(_ranks).to_numpy() if informative else 0.3
             holes = np.where(generator.random(full.shape) < chance, np.nan, full)
-            x = design_matrix(schema, holes, drop_first=True)
+            x = design_matrix(schema, holes).numpy()
             test, train = np.split(generator.permutation(len(y)), [len(y) // 5])
             fitted = (clone(model).fit(x[train], y[train]) for model in MODELS.values())
             scores.append([np.mean((m.predict(x[test]) - y[test]) ** 2) / y.var() for m in fitted])

@@ -79,5 +79,5 @@ def test_scale_grows_by_the_leverage_score_for_each_target():
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match="none to estimate the noise"):
         GaussianSMPHead(penalty=0).fit(*problem(4))
-    with pytest.raises(ValueError, match="coverage must lie"):
+    with pytest.raises(ValueError, match="coverage must be"):
         GaussianSMPHead().fit(*problem(9)).interval(torch.ones(1, 3), 90)

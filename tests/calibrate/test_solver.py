@@ -117,7 +117,7 @@ def test_approximate_leave_one_out_is_near_the_real_one(n_classes):
     ("changes", "message"),
     [
         ({"labels": torch.tensor([0.5, 1])}, "must be the integers"),
-        ({"labels": torch.tensor([0, 2]), "n_classes": 2}, "label 2 does not suit 2"),
+        ({"labels": torch.tensor([0, 2]), "n_classes": 2}, "label 2 is too large for 2"),
         ({"queries": torch.ones(1, 3)}, "same columns"),
         ({"queries": torch.full((1, 2), torch.nan)}, "queries holds NaN"),
         ({"penalty": -1}, "penalty must be"),

@@ -1,7 +1,8 @@
 import torch
 from torch.testing import assert_close
 
-from torchhdr.core.gaussian import condition, fit_gaussian, invert
+from torchhdr.core.gaussian import condition, fit_gaussian
+from torchhdr.core.matrices import invert
 
 
 def test_conditioning_matches_the_covariance_formulas():

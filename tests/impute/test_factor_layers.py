@@ -203,7 +203,7 @@ def test_failed_fit_leaves_the_layer_as_it_was(layer):
         (PPCALayer, {"mnar_columns": range(8)}, "needs 1 pivot column.*has 0"),
         (PPCALayer, {"mnar_columns": range(6), "rank": 3}, "needs 3 pivot column.*has 2"),
         (PPCALayer, {"rank": 9}, "rank is 9"),
-        (PPCALayer, {"rank": 1.5}, "whole number"),
+        (PPCALayer, {"rank": 1.5}, "positive integer"),
         (PPCALayer, {"noise": 0}, "noise must be positive"),
         (PPCALayer, {"variant": "median"}, "variant must be one of"),
         (LowRankLayer, {"mnar_columns": [8]}, "positions from 0 to 7"),
@@ -216,3 +216,9 @@ def test_failed_fit_leaves_the_layer_as_it_was(layer):
 def test_refusals_say_what_is_needed(cls, options, message):
     with pytest.raises(ValueError, match=message):
         cls(8, **options).fit(DATA.x[:100])
+
+
+def test_the_papers_ppca_refuses_at_the_first_batch_rather_than_midway():
+    layer = PPCALayer(3, mnar_columns=[0], variant="paper")
+    with pytest.raises(RuntimeError, match="must be fitted"):
+        layer(torch.randn(8, 3))

@@ -4,7 +4,8 @@ from sklearn.decomposition import PCA, FactorAnalysis
 from torch.testing import assert_close
 
 from tests.impute.simulate import simulate
-from torchhdr.impute.factors import Evidence, Posterior, choose_rank, complete, fit_factors
+from torchhdr.core.gaussian import complete
+from torchhdr.impute.factors import Evidence, Posterior, choose_rank, fit_factors
 
 TRUTH, HOLES, *_ = simulate(600, n_masked=0, mcar=0.3)
 FACTORS = fit_factors(TRUTH.mean(0), TRUTH.T.cov(correction=0), 2)
@@ -25,7 +26,7 @@ def test_both_forms_of_conditioning_agree_with_the_block_formula():
     x = HOLES[:20]
     expected = torch.stack([r.masked_scatter(r.isnan(), by_blocks(r, r.isnan())[0]) for r in x])
     assert_close(infer(x).values, expected)
-    assert_close(complete(x, FACTORS), expected)
+    assert_close(complete(x, FACTORS.mean, FACTORS.covariance.inverse()), expected)
 
 
 def test_leaving_a_cell_out_is_conditioning_on_the_rest():

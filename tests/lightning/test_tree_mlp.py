@@ -88,9 +88,10 @@ def test_held_out_rows_stop_training_on_noise():
 
 def test_rows_that_a_fitted_forest_may_have_seen_decide_nothing():
     model = TreeMLP("regression", forest=xgb.XGBRegressor(n_estimators=4).fit(X, Y), **SMALL)
+    with pytest.raises(ValueError, match="none can decide when to stop"):
+        make_trainer(None).fit(model, loader())
     trainer = make_trainer()
-    with pytest.warns(UserWarning, match="no early stopping"):
-        trainer.fit(model, loader())
+    trainer.fit(model, loader())
     assert "val_loss" not in trainer.callback_metrics
 
 

@@ -103,7 +103,7 @@ def test_bad_batches_are_named_and_change_nothing():
     model.update(x, y)
     before = copy.deepcopy(model.state_dict())
     for batch, message in [
-        ((x, y + 1), "from 0 to 1"),
+        ((x, y + 1), "too large for 2"),
         ((x, y / 0), "NaN or infinity"),
         ((x / 0, y), "infinite"),
         ((x[:, :1], y), "2 columns"),

@@ -14,9 +14,9 @@ def spread_spikes(n_signals, n_spikes):
     return positions, torch.polar(1 + size, 2 * math.pi * phase)
 
 
-def measure(positions, amplitudes, max_frequency, noise_std):
+def measure(positions, amplitudes, max_frequency, noise):
     y = fourier_coefficients(positions, amplitudes, max_frequency)
-    return y + noise_std * torch.randn_like(y)
+    return y + noise * torch.randn_like(y)
 
 
 def test_coefficients_on_a_grid_are_the_fft():
@@ -29,12 +29,12 @@ def test_coefficients_on_a_grid_are_the_fft():
 def test_matches_the_semidefinite_dual(penalty, device):
     y = measure(*spread_spikes(1, 2), 6, 0.5)[0].to(device)
     result = beurling_lasso(y, penalty=penalty, refit=False)
-    positions, amplitudes, noise_std, penalty = result.solution
+    positions, amplitudes, noise, penalty = result.solution
     value, dual = semidefinite_dual(y, float(penalty))
     assert result.converged
-    assert float(noise_std + penalty * amplitudes.abs().sum()) == pytest.approx(value, rel=1e-6)
+    assert float(noise + penalty * amplitudes.abs().sum()) == pytest.approx(value, rel=1e-6)
     residual = y - fourier_coefficients(positions, amplitudes, 6)
-    assert_close(residual / (13 * penalty * noise_std), dual, atol=1e-4, rtol=0)
+    assert_close(residual / (13 * penalty * noise), dual, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("max_frequency", "n_spikes"), [(1, 1), (8, 3), (60, 20), (400, 5)])
@@ -43,7 +43,7 @@ def test_without_noise_recovery_is_exact(max_frequency, n_spikes, device):
     result = beurling_lasso(fourier_coefficients(positions, amplitudes, max_frequency))
     assert result.converged.all()
     assert_close(result.solution[:2], (positions, amplitudes))
-    assert result.solution.noise_std.max() < 1e-8
+    assert result.solution.noise.max() < 1e-8
 
 
 def test_refit_is_unbiased_and_meets_the_cramer_rao_bound():
@@ -51,7 +51,7 @@ def test_refit_is_unbiased_and_meets_the_cramer_rao_bound():
     spikes = beurling_lasso(measure(positions, amplitudes, 20, 0.5)).solution
     right = (spikes.amplitudes != 0).sum(1) == 3
     assert right.float().mean() > 0.85
-    assert float(spikes.noise_std.mean()) == pytest.approx(0.5, rel=0.02)
+    assert float(spikes.noise.mean()) == pytest.approx(0.5, rel=0.02)
     ratios = spikes.amplitudes[right, :3] / amplitudes[right]
     assert float(ratios.abs().mean()) == pytest.approx(1, rel=0.01)
     information = 2 * (2 * math.pi * torch.arange(-20, 21)).square().sum() / 0.5**2

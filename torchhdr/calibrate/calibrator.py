@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchhdr.calibrate.platt import PlattCurve
 from torchhdr.calibrate.temperature import TemperatureCurve
-from torchhdr.core.checks import as_floats, check_fitted, check_labels, check_not_negative
+from torchhdr.core.checks import as_floats, as_labels, as_weights, check_fitted, check_not_negative
 from torchhdr.core.fitted import FixedDtypeModule, StatefulModule, fitting
 
 # A logit counts as minus infinity if it is this far below the top: both outright, and as a
@@ -77,8 +77,9 @@ class SMPCalibrator(FixedDtypeModule, StatefulModule):
             logits = as_class_logits(as_floats(logits)).double()
             if not len(logits) or logits.isnan().any():
                 raise ValueError("Calibration needs at least one row of logits, and no NaN.")
-            labels, n_classes = check_labels(labels, *logits.shape)
-            weight = _mean_one(weight, logits)
+            labels, n_classes = as_labels(labels, *logits.shape)
+            weight = as_weights("weight", 1.0 if weight is None else weight, len(logits)).to(logits)
+            weight = weight / weight.mean()
             gaps = _below_top(logits)
             leads = -gaps.topk(2).values[:, 1]
             lead = leads[leads < _FAR_ON_ANY_SCALE].nanmedian().nan_to_num(0.0)
@@ -117,10 +118,3 @@ class SMPCalibrator(FixedDtypeModule, StatefulModule):
         with torch.autocast(logits.device.type, enabled=False):
             calibrated: Tensor = self._curve(self._standardize(logits))
         return calibrated
-
-
-def _mean_one(weight: Any, rows: Tensor) -> Tensor:
-    values = torch.ones_like(rows[:, 0]) if weight is None else as_floats(weight).to(rows)
-    if values.shape != (len(rows),) or not (0 < values.sum() < torch.inf and values.min() >= 0):
-        raise ValueError(f"weight must be {len(rows)} finite numbers, 0 or more, and not all 0.")
-    return values / values.mean()

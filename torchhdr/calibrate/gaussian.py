@@ -8,20 +8,16 @@ from torch import Tensor
 from torch.distributions import Normal, StudentT
 
 from torchhdr.calibrate.inputs import LinearInputs
-from torchhdr.calibrate.intervals import (
-    check_coverage,
-    error_quantile,
-    student_quantile,
-    summarize_errors,
-)
+from torchhdr.calibrate.intervals import error_quantile, student_quantile, summarize_errors
 from torchhdr.calibrate.leverage import Whitening
 from torchhdr.core.checks import (
     as_floats,
     check_choice,
+    check_finite,
     check_fitted,
     check_not_negative,
     check_positive,
-    check_real,
+    check_shares,
 )
 from torchhdr.core.fitted import FixedDtypeModule, StatefulModule, fitting
 
@@ -94,7 +90,7 @@ class GaussianSMPHead(FixedDtypeModule, StatefulModule):
             inputs = LinearInputs.from_data(features, **options)
             x = inputs(features)
             y = as_floats(y).to(x)
-            check_real(y=y)
+            check_finite(y=y)
             if y.ndim not in (1, 2) or len(y) != len(x):
                 raise ValueError(f"y must have {len(x)} rows; got shape {tuple(y.shape)}.")
             if x.shape[1] > _MAX_FEATURES:
@@ -167,7 +163,7 @@ class GaussianSMPHead(FixedDtypeModule, StatefulModule):
                 replaces its quantile by that of the leave-one-out errors, and so suits any noise.
                 If None: "empirical", or "smp" where the noise was given.
         """
-        check_coverage(coverage)
+        check_shares(coverage=coverage)
         method = method or ("empirical" if self.noise is None else "smp")
         check_choice("method", method, get_args(IntervalMethod))
         mean, scale, widening = self._moments(features)

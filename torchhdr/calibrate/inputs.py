@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import as_floats, check_finite, check_training_rows, check_width
+from torchhdr.core.checks import as_floats, check_no_infinity, check_training_rows, check_width
+from torchhdr.core.design import columns_to_flag
 from torchhdr.core.fitted import FixedDtypeModule
 from torchhdr.core.scaling import observed_moments
 
@@ -30,11 +31,7 @@ class LinearInputs(FixedDtypeModule):
         check_training_rows(x)
         inputs = cls()
         inputs.fill = observed_moments(x.double())[0]
-        # The indicators of one category's levels go missing together, and need one flag.
-        missing = x.isnan()
-        repeats = (missing[:, 1:] == missing[:, :-1]).all(0)
-        first = torch.cat([repeats.new_ones(1), ~repeats])
-        inputs.with_holes = (missing.any(0) & first).nonzero().flatten()
+        inputs.with_holes = columns_to_flag(x)
         filled = inputs._complete(x)
         shift, scale = torch.zeros_like(filled[0]), torch.ones_like(filled[0])
         if standardize:
@@ -57,8 +54,7 @@ class LinearInputs(FixedDtypeModule):
             raise ValueError(
                 f"features must have shape (n_rows, n_features); got {tuple(x.shape)}."
             )
-        if not torch.compiler.is_compiling():
-            check_finite(x)
+        check_no_infinity(x)
         filled = self._complete(x)
         padded = torch.nn.functional.pad(filled, (0, len(self.shift) - filled.shape[1]))
         return (padded - self.shift) / self.scale

@@ -7,16 +7,11 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
+from torchhdr.core.checks import check_shares
 from torchhdr.core.fitted import FixedDtypeModule, StatefulModule
 
 _N_QUANTILES = 512
 _MIN_ROWS_PER_BIN, _MAX_BINS = 80, 16
-
-
-def check_coverage(coverage: float) -> None:
-    """Raise unless ``coverage`` is a probability."""
-    if not 0 < coverage < 1:
-        raise ValueError(f"coverage must lie strictly between 0 and 1; got {coverage!r}.")
 
 
 def student_quantile(coverage: float, degrees_of_freedom: float) -> float:
@@ -88,5 +83,5 @@ class ErrorBands(FixedDtypeModule, StatefulModule):
 
     def forward(self, predictions: Tensor, coverage: float) -> Tensor:
         """Give the half-widths."""
-        check_coverage(coverage)
+        check_shares(coverage=coverage)
         return self._size(predictions) * error_quantile(self.summary, self.n_rows, coverage)

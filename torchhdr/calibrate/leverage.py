@@ -6,7 +6,13 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import as_floats, check_not_negative, check_positive, check_real
+from torchhdr.core.checks import (
+    as_floats,
+    check_counts,
+    check_finite,
+    check_limits,
+    check_not_negative,
+)
 
 _EPSILON = torch.finfo(torch.float64).eps
 _BLOCK_ROWS = 4096
@@ -51,7 +57,7 @@ def _as_design(x: Any, name: str = "x") -> Tensor:
         raise ValueError(
             f"{name} must have shape (*, n_rows, n_features); got {tuple(design.shape)}."
         )
-    check_real(**{name: design})
+    check_finite(**{name: design})
     return design
 
 
@@ -101,7 +107,7 @@ def minimax_risk(x: Any, n_rows: int | None = None, *, n_draws: int = 200, seed:
     """
     x = _as_design(x)
     available = x.shape[-2] - 1
-    check_positive(n_rows=n_rows, n_draws=n_draws)
+    check_counts(n_rows=n_rows, n_draws=n_draws)
     if not 0 < (n_rows or available) <= available:
         raise ValueError(f"The risk at {n_rows or 1} rows needs one more; x has {available + 1}.")
 
@@ -126,7 +132,8 @@ def risk_lower_bound(n_rows: int, n_features: int, signal_to_noise: float = math
         >>> risk_lower_bound(20, 5)
         0.3125
     """
-    check_positive(n_rows=n_rows, n_features=n_features, signal_to_noise=signal_to_noise)
+    check_counts(n_rows=n_rows, n_features=n_features)
+    check_limits(signal_to_noise=signal_to_noise)
     prior = n_features / signal_to_noise
     spare = n_rows + 1 - n_features + prior
     denominator = spare + math.sqrt(spare**2 + 4 * prior * n_features)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchhdr.calibrate.minimize import dot, minimize
+from torchhdr.core.matrices import identity
 
 # Plain SMP is the limit of no penalty, which this stands for. It exists on separable rows too.
 PLAIN_PENALTY = 1e-6
@@ -42,7 +43,7 @@ def curvature(probability: Tensor) -> Tensor:
 
 def label_codes(n_scores: int, like: Tensor) -> Tensor:
     """Give ``(n_classes, n_scores)``, the probabilities that each label stands for."""
-    return torch.eye(max(2, n_scores)).to(like)[:, -n_scores:]
+    return identity(max(2, n_scores), like)[:, -n_scores:]
 
 
 def solve(matrices: Tensor, right: Tensor) -> Tensor:
@@ -110,7 +111,7 @@ class RidgeLoss:
     def hessian(self, point: Tensor) -> Tensor:
         """Give ``(batch, n_parameters, n_parameters)``."""
         (n_rows, n_features), n_scores = self.features.shape, self.n_scores
-        probability, codes = self.partition(point)[1].mT, torch.eye(n_scores).to(point)
+        probability, codes = self.partition(point)[1].mT, identity(n_scores, point)
         total = point.new_zeros(len(point), self.n_parameters, self.n_parameters)
         for first in range(0, n_rows, size := max(256, NUMBERS_PER_CHUNK // point.numel())):
             rows = slice(first, first + size)

@@ -17,6 +17,7 @@ from torchhdr.calibrate.logistic import (
     solve,
 )
 from torchhdr.calibrate.minimize import dot, minimize
+from torchhdr.core.matrices import ridged
 
 _TOLERANCE = 1e-9
 # Rows to leave out: more would not change which penalty is best, and many classes afford fewer.
@@ -65,7 +66,7 @@ def stiffness(probability: Tensor, response: Tensor, weight: float | Tensor) -> 
     """Give ``I + weight * curvature(probability) @ response``."""
     scaled = probability[..., None] * response
     product = scaled - probability[..., None] * scaled.sum(-2, keepdim=True)
-    return weight * product + torch.eye(response.shape[-1]).to(response)
+    return ridged(weight * product, 1.0)
 
 
 def pull(scores: Tensor, response: Tensor, weight: float, tolerance: float = _TOLERANCE) -> Tensor:

@@ -22,10 +22,10 @@ from torchhdr.calibrate.quadratic import label_log_likelihoods, pull, stiffness
 from torchhdr.calibrate.refits import Refits, score_reach
 from torchhdr.core.checks import (
     as_floats,
-    check_labels,
+    as_labels,
+    check_finite,
     check_not_negative,
     check_positive,
-    check_real,
 )
 from torchhdr.core.solution import Solution
 
@@ -72,7 +72,7 @@ def smp_predict(
         (tensor([[0.2520, 0.7480]]), tensor([True]))
     """
     x, queries = as_floats(x), as_floats(queries)
-    check_real(x=x, queries=queries)
+    check_finite(x=x, queries=queries)
     if x.ndim != 2 or queries.shape[1:] != x.shape[1:] or not x.numel():
         raise ValueError(
             "x and queries must be matrices with the same columns, and x not empty; "
@@ -90,7 +90,7 @@ def make_loss(
     x: Tensor, labels: Tensor, n_classes: int | None, penalty: float | Tensor
 ) -> RidgeLoss:
     """Check the labels and the penalty, and set up the loss, with no offset or weights."""
-    labels, n_classes = check_labels(labels, len(x), n_classes)
+    labels, n_classes = as_labels(labels, len(x), n_classes)
     check_not_negative(penalty=penalty)
     x = x.double()
     codes = label_codes(1 if n_classes == 2 else n_classes, x)[labels.to(x.device)]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torchhdr.calibrate.logistic import PLAIN_PENALTY
+from torchhdr.core.chunks import map_rows
 from torchhdr.core.fitted import FixedDtypeModule
 from torchhdr.core.interpolation import Cubic, count_below
 
@@ -87,12 +88,8 @@ class TemperatureCurve(FixedDtypeModule):
         return self
 
     def forward(self, z: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            return self._solve(z)
-        size = max(
-            1, _NUMBERS_PER_CHUNK * (1 if z.is_cpu else 64) // (z.shape[1] * len(self.knots))
-        )
-        return torch.cat([self._solve(rows) for rows in z.split(size)])
+        budget = _NUMBERS_PER_CHUNK * (1 if z.is_cpu else 64)
+        return map_rows(self._solve, z, budget // (z.shape[1] * len(self.knots)))
 
     def _solve(self, z: Tensor) -> Tensor:
         z, knots, weight = (

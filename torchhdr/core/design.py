@@ -1,4 +1,4 @@
-"""Category codes as the indicators that a linear model takes."""
+"""The indicators that a linear model takes: of levels, and of holes."""
 
 import torch
 from torch import Tensor
@@ -27,3 +27,10 @@ def with_indicators(schema: Schema, x: Tensor, *, drop_first: bool = False) -> T
         levels = torch.arange(widths[i], device=x.device) + int(drop_first)
         parts[i] = torch.where(parts[i].isnan(), parts[i], parts[i] == levels)
     return torch.cat(parts, -1)
+
+
+def columns_to_flag(x: Tensor) -> Tensor:
+    """Give the columns that have holes; of those that go missing together, only the first."""
+    masks = x.isnan().T.contiguous().numpy(force=True)
+    first = {mask.tobytes(): i for i, mask in reversed(list(enumerate(masks))) if mask.any()}
+    return torch.tensor(sorted(first.values()), dtype=torch.long, device=x.device)

@@ -22,6 +22,12 @@ def observed_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return mean.to(x.dtype), torch.where(deviation > 0, deviation, 1.0)
 
 
+def standardized(x: Tensor) -> Tensor:
+    """Give each column mean 0 and, unless it is constant, standard deviation 1."""
+    mean, deviation = observed_moments(x)
+    return (x - mean) / deviation
+
+
 def common_levels(column: Tensor, limit: int) -> Tensor:
     """Give the column's commonest values, most frequent first."""
     levels, counts = column[~column.isnan()].unique(return_counts=True)

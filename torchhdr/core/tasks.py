@@ -1,12 +1,13 @@
 """The supervised tasks: their targets, losses and links."""
 
+from collections.abc import Collection
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchhdr.core.checks import check_choice
+from torchhdr.core.checks import as_labels, check_choice, check_finite
 
 Task = Literal["regression", "binary", "multiclass"]
 TASKS: tuple[Task, ...] = get_args(Task)
@@ -17,25 +18,23 @@ MAX_CLASSES = 1000
 def count_outputs(task: Task, y: Tensor, n_classes: int | None = None) -> int:
     """Check the targets, and say how many scores a network must give for each row."""
     check_choice("task", task, TASKS)
-    if not y.isfinite().all():
-        raise ValueError("The target holds NaN or infinity. Leave those rows out.")
-    n_targets = y.shape[1:].numel()
+    check_finite(y=y)
     if task == "regression":
-        return n_targets
-    if n_targets != 1 or (y < 0).any() or (y != y.long()).any():
-        raise ValueError("Class labels must be one column of the integers 0, 1, 2 and so on.")
-    largest = int(y.max())
-    if largest == y.min():
-        raise ValueError(f"The target holds one class only, {largest}. Two are needed.")
-    n_classes = 2 if task == "binary" else n_classes or largest + 1
-    if largest >= n_classes:
-        raise ValueError(f"The label {largest} is too large for {n_classes} classes ({task}).")
+        return y.shape[1:].numel()
+    labels, n_classes = as_labels(y, len(y), 2 if task == "binary" else n_classes)
+    check_classes("y", labels.unique().tolist(), n_classes)
+    return 1 if task == "binary" else n_classes
+
+
+def check_classes(name: str, present: Collection[object], n_classes: int) -> None:
+    """Raise if a target holds too few classes to learn from, or has too many."""
+    if len(present) < 2:
+        raise ValueError(f"The target {name!r} holds one class only, {present}. Two are needed.")
     if n_classes > MAX_CLASSES:
         raise ValueError(
-            f"The target has {n_classes} classes; the limit is {MAX_CLASSES}. "
+            f"The target {name!r} has {n_classes:,} classes; the limit is {MAX_CLASSES:,}. "
             "If it is a quantity, use regression."
         )
-    return 1 if task == "binary" else n_classes
 
 
 def log_probabilities(task: Task, scores: Tensor) -> Tensor:

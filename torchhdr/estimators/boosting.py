@@ -9,8 +9,13 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
-from torchhdr.core.checks import check_choice, check_not_negative, check_positive
-from torchhdr.estimators.forest import ForestEstimator, check_counts, target_matrix
+from torchhdr.core.checks import (
+    check_choice,
+    check_counts,
+    check_positive,
+    check_shares,
+)
+from torchhdr.estimators.forest import ForestEstimator, target_matrix
 from torchhdr.estimators.supervised import Classifier, Examples, Regressor
 from torchhdr.forests import losses
 from torchhdr.forests.boosting import VARIANTS, Boosted, Variant, boost
@@ -40,16 +45,12 @@ class _BoostingEstimator(ForestEstimator):
 
     def _check_options(self) -> None:
         check_choice("variant", self.variant, VARIANTS)
-        for check in (check_positive, check_not_negative):  # the second refuses infinity
-            check(proximal_step=self.proximal_step, learning_rate=self.learning_rate)
+        check_positive(proximal_step=self.proximal_step, learning_rate=self.learning_rate)
         counts = ("n_estimators", "max_depth", "min_samples_leaf", "max_bins", "patience")
         check_counts(**{name: getattr(self, name) for name in counts})
         if self.max_bins == 1:
             raise ValueError("max_bins must be at least 2, or None; got 1.")
-        if not 0 < self.validation_fraction < 1:
-            raise ValueError(
-                f"validation_fraction must be between 0 and 1; got {self.validation_fraction}."
-            )
+        check_shares(validation_fraction=self.validation_fraction)
         if not self.line_search and self.learning_rate is not None:
             raise ValueError("Without line_search there is no learning_rate: set proximal_step.")
 

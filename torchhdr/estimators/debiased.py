@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,12 +10,11 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from torchhdr.core.checks import check_choice, check_not_negative
+from torchhdr.core.checks import check_choice, check_counts, check_not_negative, check_shares
 from torchhdr.core.scaling import observed_moments
 from torchhdr.core.schema import Schema
-from torchhdr.estimators.design import design_names
+from torchhdr.estimators.design import check_no_empty_column, design_matrix, design_names
 from torchhdr.estimators.inputs import draw_seed
-from torchhdr.estimators.streams import check_columns_observed, design_tensor
 from torchhdr.estimators.supervised import Regressor
 from torchhdr.online.conditional import ConditionalLinear, in_data_units
 from torchhdr.online.intervals import sandwich_estimates
@@ -157,23 +155,20 @@ class DebiasedSGDRegressor(Regressor):
         return (mean, np.sqrt(variance)) if return_std else mean
 
     @available_if(_runs_sgd)
-    def confidence_intervals(self, X: Any, y: Any, level: float = 0.95) -> Intervals:
+    def confidence_intervals(self, X: Any, y: Any, coverage: float = 0.95) -> Intervals:
         """Give intervals for the intercept and the coefficients, from these rows alone.
 
         They are centred on the solution of these rows' pairwise moments, without a penalty.
         Around ``coef_``, what SGD has yet to converge would make them miss too often.
         """
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1; got {level!r}.")
+        check_shares(coverage=coverage)
         check_is_fitted(self)
         examples, terms = self._read(X, y, more=True), self._fit.terms
-        if not len(examples.x):
-            raise ValueError("X has no rows.")
-        x = terms.expand(design_tensor(self.schema_, examples.x))
+        x = terms.expand(design_matrix(self.schema_, examples.x))
         mean, covariance = sandwich_estimates(x, torch.from_numpy(examples.y))
         mean, covariance = terms.uncentre(mean), terms.uncentre(terms.uncentre(covariance).mT)
         error = covariance.diagonal(dim1=1, dim2=2).clamp(min=0).sqrt()
-        margin = error * torch.special.ndtri(error.new_tensor((1 + level) / 2))
+        margin = error * torch.special.ndtri(error.new_tensor((1 + coverage) / 2))
         return Intervals._make(map(self._by_target, (mean, error, mean - margin, mean + margin)))
 
     @property
@@ -188,7 +183,7 @@ class DebiasedSGDRegressor(Regressor):
 
     @property
     def coef_names_(self) -> np.ndarray:
-        return np.array(self._fit.terms.names(design_names(self.schema_, drop_first=True)), object)
+        return np.array(self._fit.terms.names(design_names(self.schema_)), object)
 
     @property
     def observation_rates_(self) -> np.ndarray:
@@ -204,24 +199,21 @@ class DebiasedSGDRegressor(Regressor):
     def _chunks(self, x: np.ndarray) -> Iterator[Tensor]:
         size = max(1, _NUMBERS_PER_CHUNK // len(self._fit.terms.terms))
         for start in range(0, max(1, len(x)), size):
-            yield self._fit.terms.expand(design_tensor(self.schema_, x[start : start + size]))
+            yield self._fit.terms.expand(design_matrix(self.schema_, x[start : start + size]))
 
     def _learn(self, X: Any, y: Any, before: _Fit | None) -> None:
         check_choice("method", self.method, ("sgd", "em"))
         check_not_negative(penalty=self.penalty)
-        if not isinstance(self.degree, Integral) or self.degree < 1:
-            raise ValueError(f"degree must be an integer from 1 up; got {self.degree!r}.")
+        check_counts(degree=self.degree)
         if self.method == "em" and not self.moments:
             raise ValueError("method='em' needs moments=True.")
         if before and before.options != (self.method, self.degree, self.moments):
             raise ValueError("method, degree and moments cannot change within a stream. Call fit.")
         # Infinities will show in the sums.
         examples = self._read(X, y, more=before is not None, finite=False)
-        if not len(examples.x):
-            raise ValueError("X has no rows.")
         if before is None:
-            check_columns_observed(examples.schema, X)
-        x, targets = design_tensor(examples.schema, examples.x), torch.from_numpy(examples.y)
+            check_no_empty_column(examples.schema, X)
+        x, targets = design_matrix(examples.schema, examples.x), torch.from_numpy(examples.y)
         terms = before.terms if before else _monomials(examples.schema, self.degree, x)
         d, seed, em = len(terms.terms), draw_seed(self.random_state), None
         sgd = before.sgd if before else DebiasedSGD.start(d, targets.shape[1], pairs=self.moments)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -83,13 +82,6 @@ class ForestEstimator(TreeEstimator):
 def as_tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
     """View arrays as tensors, for saving."""
     return {name: torch.from_numpy(np.require(a, None, ["C", "W"])) for name, a in arrays.items()}
-
-
-def check_counts(**values: int | None) -> None:
-    """Raise unless every value that is given is a whole number above zero."""
-    for name, value in values.items():
-        if value is not None and not (isinstance(value, Integral) and value > 0):
-            raise ValueError(f"{name} must be a positive integer; got {value!r}.")
 
 
 def target_matrix(examples: Examples) -> np.ndarray:

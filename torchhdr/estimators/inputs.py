@@ -30,18 +30,6 @@ def target_columns(y: Any, n_rows: int, *, several: bool) -> list[pd.Series]:
     return columns
 
 
-def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
-    """Give one weight for each row."""
-    weight = np.asarray(sample_weight, np.float64)
-    if weight.shape not in ((), (n_rows,)):
-        raise ValueError(f"sample_weight must have shape ({n_rows},); got {weight.shape}.")
-    if not (np.isfinite(weight) & (weight >= 0)).all():
-        raise ValueError("sample_weight must be finite, and not negative.")
-    if not weight.any():
-        raise ValueError("sample_weight must hold at least one weight that is not zero.")
-    return np.broadcast_to(weight, n_rows)
-
-
 def draw_seed(random_state: int | np.random.RandomState | None) -> int:
     """Turn scikit-learn's ``random_state`` into a seed for torch."""
     return int(check_random_state(random_state).randint(2**31 - 1))

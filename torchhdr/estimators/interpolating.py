@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from torchhdr.estimators.forest import ForestEstimator, check_counts
+from torchhdr.core.checks import check_counts
+from torchhdr.estimators.forest import ForestEstimator
 from torchhdr.estimators.supervised import Examples, Regressor
 from torchhdr.forests.interpolating import Kind, grow_interpolating_forest
 from torchhdr.trees.forest import Forest

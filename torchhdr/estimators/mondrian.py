@@ -8,13 +8,12 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from torchhdr.core.checks import check_positive
+from torchhdr.core.checks import check_counts, check_limits
 from torchhdr.core.schema import MAX_LEVELS, Column, Schema, as_frame, level_name
 from torchhdr.estimators.forest import (
     ForestEstimator,
     TreeEstimator,
     as_tensors,
-    check_counts,
     order_levels,
     target_matrix,
 )
@@ -52,7 +51,7 @@ class _MondrianEstimator(ForestEstimator):
 
     def _grow(self, examples: Examples, seed: int) -> tuple[Forest, dict[str, Any]]:
         check_counts(n_estimators=self.n_estimators)
-        check_positive(lifetime=self.lifetime)
+        check_limits(lifetime=self.lifetime)
         forest, lifetime = grow_mondrian_forest(
             examples.x,
             target_matrix(examples),
@@ -98,7 +97,7 @@ class _AMFEstimator(TreeEstimator):
     def _partial_fit(self, X: Any, y: Any, classes: Any) -> Self:
         if not hasattr(self, "forest_"):
             return self._start(X, y, classes, shuffle=False)
-        examples = self._read(X, y, more=True)
+        examples = self._read(X, y, more=True, classes=classes)
         # A level that is new was read as missing.
         if np.isnan(examples.x[:, self.schema_.categorical]).any():
             schema = _add_levels(self.schema_, X)
@@ -215,10 +214,6 @@ class AMFClassifier(Classifier, _AMFEstimator):
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
         """Learn more rows, in their order. If the first rows lack a class, list all ``classes``."""
-        if classes is not None and hasattr(self, "forest_"):
-            given, known = ({level_name(c) for c in cs} for cs in (classes, self.classes_))
-            if given != known:
-                raise ValueError(f"classes is {sorted(given)}, but was {sorted(known)} before.")
         return self._partial_fit(X, y, classes)
 
     def _task_options(self, examples: Examples) -> dict[str, Any]:

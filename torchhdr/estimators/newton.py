@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchhdr.estimators.design import design_names
+from torchhdr.core.chunks import map_rows
+from torchhdr.estimators.design import check_no_empty_column, design_matrix, design_names
 from torchhdr.estimators.inputs import draw_seed
-from torchhdr.estimators.streams import check_columns_observed, design_tensor
 from torchhdr.estimators.supervised import Classifier, Regressor, SupervisedEstimator
 from torchhdr.online.newton import StochasticNewton
 
@@ -46,15 +46,13 @@ class _NewtonEstimator(SupervisedEstimator):
     def _learn(self, X: Any, y: Any, *, more: bool, classes: Any = None) -> Self:
         examples = self._read(X, y, more=more, classes=classes)
         x, targets, _, schema, (target, *_) = examples
-        if not len(x):
-            raise ValueError("X has no rows.")
         if more:
             if (self.penalty, self.averaged) != (self.model_.penalty, self.model_.averaged):
                 raise ValueError("penalty and averaged cannot change within a stream. Call fit.")
             # One update is undone by itself if it fails; several need a copy.
             model = self.model_ if len(x) <= _ROWS_PER_CHUNK else copy.deepcopy(self.model_)
         else:
-            check_columns_observed(schema, X)
+            check_no_empty_column(schema, X)
             options: dict[str, Any] = {"penalty": self.penalty, "averaged": self.averaged}
             model = StochasticNewton(
                 0, target.task, n_classes=len(target.classes) or None, **options
@@ -62,7 +60,7 @@ class _NewtonEstimator(SupervisedEstimator):
         generator = torch.Generator().manual_seed(draw_seed(self.random_state) + model.n_rows)
         for rows in torch.randperm(len(x), generator=generator).split(_ROWS_PER_CHUNK):
             chunk, labels = (torch.from_numpy(part).index_select(0, rows) for part in (x, targets))
-            model.update(design_tensor(schema, chunk.numpy()), labels)
+            model.update(design_matrix(schema, chunk), labels)
         self.model_ = model
         self._remember(examples)
         return self
@@ -70,7 +68,7 @@ class _NewtonEstimator(SupervisedEstimator):
     @property
     def coef_names_(self) -> np.ndarray:
         """The name of each coefficient."""
-        return np.array(design_names(self.schema_, drop_first=True), object)
+        return np.array(design_names(self.schema_), object)
 
     @property
     def n_samples_seen_(self) -> int:
@@ -78,8 +76,10 @@ class _NewtonEstimator(SupervisedEstimator):
         return self.model_.n_rows
 
     def _apply(self, method: Any, x: np.ndarray) -> np.ndarray:
-        chunks = np.split(x, range(_ROWS_PER_CHUNK, len(x), _ROWS_PER_CHUNK))
-        return torch.cat([method(design_tensor(self.schema_, rows)) for rows in chunks]).numpy()
+        def compute(rows: Tensor) -> Any:
+            return method(design_matrix(self.schema_, rows))
+
+        return map_rows(compute, torch.from_numpy(x), _ROWS_PER_CHUNK).numpy()
 
     def _predict(self, x: np.ndarray) -> np.ndarray:
         return self._apply(self.model_.predict, x)
@@ -126,10 +126,7 @@ class StochasticNewtonClassifier(Classifier, _NewtonEstimator):
             X, y: The rows and their labels.
             classes: Every class, if the first call's rows may lack some.
         """
-        more = hasattr(self, "model_")
-        if more and classes is not None and set(np.asarray(classes).tolist()) != set(self.classes_):
-            raise ValueError(f"classes is {classes}, but was {self.classes_.tolist()} before.")
-        return self._learn(X, y, more=more, classes=classes)
+        return self._learn(X, y, more=hasattr(self, "model_"), classes=classes)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Give logits ``(n_rows, n_classes)``; for two classes, the second's, ``(n_rows,)``."""

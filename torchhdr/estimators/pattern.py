@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import check_choice
-from torchhdr.estimators.streams import check_columns_observed, design_tensor
+from torchhdr.core.checks import check_choice, check_shares
+from torchhdr.estimators.design import check_no_empty_column, design_matrix
 from torchhdr.estimators.supervised import Regressor
 from torchhdr.online.conditional import ConditionalLinear
 from torchhdr.online.moments import Moments, check_feature_count
@@ -49,11 +49,10 @@ class PatternRegressor(Regressor):
     def fit(self, X: Any, y: Any) -> Self:
         """Fit a data frame, array or tensor, with NaN for missing."""
         check_choice("rule", self.rule, RULES)
-        if self.threshold is not None and not 0 <= self.threshold <= 1:
-            raise ValueError(f"threshold must lie between 0 and 1; got {self.threshold!r}.")
+        check_shares(threshold=self.threshold, ends=True)
         examples = self._read(X, y)
-        check_columns_observed(examples.schema, X)
-        x, targets = design_tensor(examples.schema, examples.x), torch.from_numpy(examples.y)
+        check_no_empty_column(examples.schema, X)
+        x, targets = design_matrix(examples.schema, examples.x), torch.from_numpy(examples.y)
         check_feature_count(x.shape[1])
         threshold = x.shape[1] / len(x) if self.threshold is None else float(self.threshold)
         base = ConditionalLinear.from_moments(Moments.of(x, targets), x.shape[1])
@@ -67,7 +66,7 @@ class PatternRegressor(Regressor):
         return len(self._fits.patterns)
 
     def _predict(self, x: np.ndarray) -> np.ndarray:
-        return self._fits.predict(self._base, design_tensor(self.schema_, x)).numpy()
+        return self._fits.predict(self._base, design_matrix(self.schema_, x)).numpy()
 
     def _export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         state = {"threshold": self.threshold_, "complexity": self.complexity_}

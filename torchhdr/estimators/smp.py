@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchhdr.calibrate.gaussian import GaussianSMPHead, IntervalMethod
 from torchhdr.calibrate.head import Penalty, SMPHead
-from torchhdr.estimators.design import design_matrix
+from torchhdr.core.design import with_indicators
 from torchhdr.estimators.inputs import resolve_device
 from torchhdr.estimators.supervised import Classifier, Regressor, SupervisedEstimator
 
@@ -31,13 +31,13 @@ class _SMPEstimator(SupervisedEstimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Fit on a data frame, array or tensor. Text columns and NaN are taken as they are."""
         head, examples = self._make_head(), self._read(X, y)
-        features = torch.from_numpy(design_matrix(examples.schema, examples.x))
+        features = with_indicators(examples.schema, torch.from_numpy(examples.x))
         self.head_ = head.fit(features.to(resolve_device(self.device)), examples.y)
         self._remember(examples)
         return self
 
     def _features(self, x: np.ndarray) -> Tensor:
-        return torch.from_numpy(design_matrix(self.schema_, x)).to(self.head_.coefficients.device)
+        return with_indicators(self.schema_, torch.from_numpy(x)).to(self.head_.coefficients.device)
 
     @property
     def penalty_(self) -> float:

@@ -9,8 +9,9 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from torchhdr.core.checks import as_weights
 from torchhdr.core.schema import Schema, as_frame
-from torchhdr.estimators.inputs import check_weights, target_columns
+from torchhdr.estimators.inputs import target_columns
 from torchhdr.estimators.saving import SavedEstimator
 from torchhdr.tables.infer import infer_schema
 from torchhdr.tables.target import Target
@@ -67,11 +68,15 @@ class SupervisedEstimator(SavedEstimator):
         columns = target_columns(y, len(frame), several=self._several_targets)
         weight = None
         if sample_weight is not None:
-            weight = check_weights(sample_weight, len(frame))
+            weight = as_weights("sample_weight", sample_weight, len(frame)).numpy(force=True)
             frame, columns = frame[weight > 0], [cells[weight > 0] for cells in columns]
             weight = weight[weight > 0]
         if more and hasattr(self, "schema_"):
             schema, targets = self.schema_, self.targets_
+            if classes is not None:
+                targets[0].check_same_classes(classes)
+        if schema is not None and not len(frame):
+            raise ValueError("X has no rows.")
         schema = schema or infer_schema(frame, getattr(self, "categorical", None))
         targets = targets or self._describe_targets(columns, classes)
         if len(columns) != len(targets):

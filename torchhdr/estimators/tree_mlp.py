@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchhdr.calibrate.calibrator import SMPCalibrator
 from torchhdr.calibrate.ensemble import EnsemblePredictor
-from torchhdr.core.checks import check_positive
+from torchhdr.core.checks import check_counts, check_limits
 from torchhdr.estimators.inputs import draw_seed, resolve_device
 from torchhdr.estimators.supervised import Classifier, Examples, Regressor, SupervisedEstimator
 from torchhdr.trees.ensemble import Ensemble
@@ -91,9 +91,8 @@ class _TreeMLPEstimator(SupervisedEstimator):
         from torchhdr.lightning.batches import load_rows
         from torchhdr.lightning.tree_mlp import TreeMLP
 
-        check_positive(
-            max_epochs=self.max_epochs, batch_size=self.batch_size, time_limit=self.time_limit
-        )
+        check_counts(max_epochs=self.max_epochs, batch_size=self.batch_size)
+        check_limits(time_limit=self.time_limit)
         device, source = resolve_device(self.device), self._read_forest(eval_set)
         known = None if source is None else source.columns.schema_for(X)
         examples = self._read(X, y, sample_weight, schema=known)

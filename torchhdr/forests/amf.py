@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from torchhdr.core.checks import check_not_negative, check_positive
+from torchhdr.core.checks import check_counts, check_limits, check_positive
 from torchhdr.core.compiled import count_parts, run_in_parts
 from torchhdr.forests import amf_cpu
 from torchhdr.forests.draws import make_streams
@@ -56,9 +56,9 @@ class AggregatedMondrianForest:
         max_megabytes: float = 1024,
         seed: int = 0,
     ) -> None:
-        check_positive(n_features=n_features, n_outputs=n_outputs, n_trees=n_trees)
-        check_positive(dirichlet=dirichlet, step=step, max_megabytes=max_megabytes)
-        check_not_negative(dirichlet=dirichlet, step=step)  # which also refuses infinity
+        check_counts(n_features=n_features, n_outputs=n_outputs, n_trees=n_trees)
+        check_positive(dirichlet=dirichlet, step=step)
+        check_limits(max_megabytes=max_megabytes)
         self.n_features, self.n_outputs, self.dirichlet = n_features, n_outputs, dirichlet
         self.step, self.split_pure, self.charge_first_row = step, split_pure, charge_first_row
         # The kernels take these in this order.

@@ -7,7 +7,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import as_floats, check_finite, check_training_rows, check_width
+from torchhdr.core.checks import (
+    as_floats,
+    check_counts,
+    check_no_infinity,
+    check_training_rows,
+    check_width,
+)
+from torchhdr.core.chunks import map_rows
 from torchhdr.core.fitted import StatefulModule
 from torchhdr.impute.codec import ColumnCodec
 from torchhdr.transport.divergence import sinkhorn_divergence
@@ -15,6 +22,7 @@ from torchhdr.transport.divergence import sinkhorn_divergence
 _CELLS_PER_CHUNK = 2**21
 _EPSILON_PER_COLUMN = 0.03
 _HIDDEN_SHARE = 0.15
+HUBER_BEND = 3.0  # of the loss on hidden cells, in standard deviations
 _MAX_FITTED_ROWS = 20_000
 _MAX_FITTED_CELLS = 600_000
 
@@ -86,6 +94,7 @@ class ImputationLayer(StatefulModule):
 
     def fit(self, x: Any, *, n_steps: int | None = None, seed: int = 0) -> Self:
         """Fit afresh on ``x``, of shape ``(n_rows, n_features)``, and move to its device."""
+        check_counts(n_steps=n_steps or None)
         x = as_floats(x).detach()
         check_training_rows(x)
         check_width(x, self.n_features)
@@ -116,6 +125,13 @@ class ImputationLayer(StatefulModule):
             hidden = self._hide(z, generator)
             return self._refill_hidden(z.masked_fill(hidden, torch.nan), hidden), z, hidden
 
+    def _is_tracking(self, x: Tensor) -> bool:
+        """Tell whether the layer, being unfitted, must learn from this training batch."""
+        tracking = self.training and not self.fitted and x.numel() > 0
+        if tracking and self.codec.categorical:
+            raise RuntimeError("A layer with categorical columns must be fitted: call fit(x).")
+        return tracking
+
     def _refill_hidden(self, z: Tensor, hidden: Tensor) -> Tensor:
         """Fill standardized rows in which the ``hidden`` holes were made on purpose."""
         return self._fill(z)
@@ -130,17 +146,17 @@ class ImputationLayer(StatefulModule):
     def _rows(self, x: Tensor) -> Tensor:
         check_width(x, self.n_features)
         rows = as_floats(x).reshape(-1, self.n_features)
-        if not torch.compiler.is_compiling():
-            check_finite(rows)
+        check_no_infinity(rows)
         return rows
 
     def _apply_to_holes(self, x: Tensor, fill: Callable[[Tensor], Tensor]) -> Tensor:
         rows = self._rows(x)
         with torch.autocast(x.device.type, enabled=False):
-            chunks = [rows]
-            if not torch.compiler.is_compiling():
-                chunks = list(rows.split(max(1, _CELLS_PER_CHUNK // self.codec.width)))
-            filled = torch.cat([self.codec.decode(fill(self._encode(c)), c) for c in chunks])
+            filled = map_rows(
+                lambda chunk: self.codec.decode(fill(self._encode(chunk)), chunk),
+                rows,
+                _CELLS_PER_CHUNK // self.codec.width,
+            )
         if self.append_mask:
             filled = torch.cat([filled, rows.isnan().to(filled.dtype)], 1)
         return filled.view(*x.shape[:-1], self.out_features)

@@ -7,7 +7,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import as_floats, check_choice, check_positive, check_training_rows
+from torchhdr.core.checks import (
+    as_floats,
+    check_choice,
+    check_counts,
+    check_positive,
+    check_training_rows,
+)
 from torchhdr.core.gaussian import fit_gaussian
 from torchhdr.impute.base import batch_divergence, sample_for_fitting
 from torchhdr.impute.codec import ColumnCodec
@@ -63,9 +69,8 @@ def sinkhorn_impute(
         A filled copy, with the observed values as they were.
     """
     check_choice("variant", variant, ("whitened", "paper"))
-    check_positive(
-        n_steps=n_steps, learning_rate=learning_rate, epsilon=epsilon, batch_size=batch_size
-    )
+    check_counts(n_steps=n_steps, batch_size=batch_size)
+    check_positive(learning_rate=learning_rate, epsilon=epsilon)
     x = as_floats(x).detach()
     check_training_rows(x)
     codec = ColumnCodec(x.shape[1], categorical, integer, clamp).to(x.device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchhdr.core.gaussian import invert
+from torchhdr.core.matrices import invert, ridged
 from torchhdr.impute.factors import Factors, Posterior
 
 MAX_EM_ROWS = 8192
@@ -26,7 +26,7 @@ def em_step(factors: Factors, chunks: Iterable[tuple[Tensor, Posterior]]) -> tup
         totals = [a + b for a, b in zip(totals, _statistics(*chunk), strict=True)]
     (likelihood, moments, cross, squares), (_, loadings, noise) = totals, factors
     n_rows, weight = moments[0, 0], _RANK_PENALTY * len(noise)
-    information = loadings.T / noise @ loadings + torch.eye(loadings.shape[1]).to(noise)
+    information = ridged(loadings.T / noise @ loadings, 1.0)
     penalty = weight * information.logdet() + (PRIOR_NOISE / noise).sum()
 
     moments[1:, 1:] += weight * invert(information)  # the penalty's tangent is a ridge

@@ -9,14 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchhdr.core.chunks import split_rows
 from torchhdr.core.fitted import adopt_weights
-from torchhdr.impute.base import ImputationLayer
-from torchhdr.impute.factors import Factors, Posterior, complete
+from torchhdr.core.gaussian import complete
+from torchhdr.core.matrices import invert
+from torchhdr.impute.base import HUBER_BEND, ImputationLayer
+from torchhdr.impute.factors import Factors, Posterior
 from torchhdr.impute.pivots import MIN_ROWS
 
 LEARNING_RATE = 0.01
 _BATCH_SIZE = 256
-_HUBER_BEND = 3.0
 _ROWS_PER_REFIT = 2048
 _VALUES_FOR_TRACKING = 50  # of each self-masking column, before an unfitted layer corrects it
 
@@ -150,13 +152,11 @@ class FactorLayer(ImputationLayer):
             optimizer.zero_grad()
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training and not self.fitted and x.numel():
+        if self._is_tracking(x):
             self._track(self._rows(x).detach().clone())
         return super().forward(x)
 
     def _track(self, rows: Tensor) -> None:
-        if self.codec.categorical:
-            raise RuntimeError("A layer with categorical columns must be fitted: call fit(x).")
         self._gathered.append(rows.to(torch.promote_types(rows.dtype, torch.float32)))
         if sum(map(len, self._gathered)) < min(self.n_rows_seen, _ROWS_PER_REFIT):
             return
@@ -184,7 +184,7 @@ class FactorLayer(ImputationLayer):
         its correction of the true holes. No gradient reaches ``x``.
         """
         filled, z, hidden = self.refill_hidden(x.detach(), generator=generator)
-        errors = functional.huber_loss(filled, z.nan_to_num(0.0), "none", _HUBER_BEND)
+        errors = functional.huber_loss(filled, z.nan_to_num(0.0), "none", HUBER_BEND)
         return (errors * hidden).sum() / hidden.sum().clamp(min=1)
 
     def _fill(self, z: Tensor) -> Tensor:
@@ -192,7 +192,8 @@ class FactorLayer(ImputationLayer):
         eager = not torch.compiler.is_compiling()
         # Solve for the holes or for the factors, whichever are fewer.
         if plain and eager and (z.isnan().sum(1) < self.loadings.shape[1]).all():
-            return complete(z.double(), self._adjusted()).to(z.dtype)
+            factors = self._adjusted()
+            return complete(z.double(), factors.mean, invert(factors.covariance)).to(z.dtype)
         return self._fill_with(attrgetter("values"), z)
 
     def _refill_hidden(self, z: Tensor, hidden: Tensor) -> Tensor:
@@ -201,15 +202,11 @@ class FactorLayer(ImputationLayer):
     def _fill_with(
         self, value_of: Callable[[Posterior], Tensor], z: Tensor, hidden: Tensor | None = None
     ) -> Tensor:
-        factors, parts = self._adjusted(), [slice(None)]
-        if not torch.compiler.is_compiling() and len(z):
-            size = factors.rows_per_chunk
-            parts = [slice(start, start + size) for start in range(0, len(z), size)]
+        factors = self._adjusted()
         # With little noise, a row's system is too ill-conditioned for float32.
-        filled = [
-            value_of(
-                self._infer(z[part].double(), factors, None if hidden is None else hidden[part])
-            )
-            for part in parts
-        ]
+        chunks = split_rows(z.double(), factors.rows_per_chunk)
+        masks = (
+            [None] * len(chunks) if hidden is None else split_rows(hidden, factors.rows_per_chunk)
+        )
+        filled = [value_of(self._infer(c, factors, m)) for c, m in zip(chunks, masks, strict=True)]
         return torch.cat(filled)[:, : z.shape[1]].to(z.dtype)

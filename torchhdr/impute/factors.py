@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from torchhdr.core.gaussian import condition, invert, split_rows
+from torchhdr.core.matrices import invert, ridged
 
 _MAX_FOUND_RANK = 64  # a row costs its square; a larger one must be asked for
 _NUMBERS_PER_CHUNK = 2**21
@@ -67,9 +67,8 @@ class Posterior(NamedTuple):
         """Condition, at a cost that is linear in the number of columns."""
         loadings = factors.loadings
         information = (evidence.precision[:, None, :] * loadings.T.contiguous()) @ loadings
-        identity = torch.eye(loadings.shape[1], dtype=loadings.dtype, device=loadings.device)
         # Stored by rows, the covariances multiply the loadings in one product.
-        covariance = invert(information + identity).mT.contiguous()
+        covariance = invert(ridged(information, 1.0)).mT.contiguous()
         return cls(factors, evidence, _scores(factors, evidence, covariance), covariance)
 
     def with_pull(self, pull: Tensor) -> Self:
@@ -123,13 +122,6 @@ class Posterior(NamedTuple):
 def _scores(factors: Factors, evidence: Evidence, covariance: Tensor) -> Tensor:
     drive = (evidence.pull - evidence.precision * factors.mean) @ factors.loadings
     return (covariance * drive[:, None, :]).sum(2)
-
-
-def complete(x: Tensor, factors: Factors) -> Tensor:
-    """Fill holes that say nothing, at a cost that is cubic in their number, whatever the rank."""
-    mean, precision = factors.mean[None], invert(factors.covariance)[None]
-    laws = (condition(r, mean, precision, r.new_zeros(len(r)).long()) for r in split_rows(x))
-    return torch.cat([law.mean for law in laws])
 
 
 def fit_factors(

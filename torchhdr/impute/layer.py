@@ -8,22 +8,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchhdr.core.checks import check_positive
+from torchhdr.core.checks import check_counts, check_not_negative, check_positive, check_shares
+from torchhdr.core.chunks import map_rows
 from torchhdr.core.fitted import adopt_weights
 from torchhdr.core.folds import ids_from_values
-from torchhdr.core.gaussian import Gaussian, condition, fit_gaussian, invert, multiply, split_rows
+from torchhdr.core.gaussian import Gaussian, condition, fit_gaussian, multiply, rows_per_chunk
+from torchhdr.core.matrices import invert, ridged
 from torchhdr.impute.attention import Bank, Cells, DonorAttention
-from torchhdr.impute.base import ImputationLayer, batch_divergence, sample_for_fitting
+from torchhdr.impute.base import HUBER_BEND, ImputationLayer, batch_divergence, sample_for_fitting
 
 LEARNING_RATE = 0.08
 _N_STEPS, _N_REFRESHES = 200, 3
 _BATCH_SIZE, _CELLS_PER_BATCH, _TRANSPORTED_ROWS = 256, 3072, 128
 _BANK_CELLS, _BANK_SIZES = 2**17, (512, 8192)
-_HUBER_BEND = 3.0
 _ROWS_PER_UNIT_DECAY = 300  # weight decay acts as a prior, and so fades as 1 / n_rows
 _FEW_ROWS_PER_COLUMN = 50
 _N_FOLDS = 5
 _LOG_RIDGE = -4.0
+_LEAST_RIDGE = 1e-3  # keeps float32 factorizations sound when columns are collinear
 _ROWS_PER_CHUNK = 1024
 _SAME_ROW = 1e-3  # the mean squared distance within which a drifted row is taken for itself
 
@@ -74,9 +76,10 @@ class SinkhornLayer(ImputationLayer):
         **options: Any,
     ) -> None:
         super().__init__(n_features, **options)
-        check_positive(bank_size=bank_size)
-        if not 0 < momentum <= 1 or not sinkhorn_weight >= 0:
-            raise ValueError("momentum must lie in (0, 1], and sinkhorn_weight be at least 0.")
+        check_counts(bank_size=bank_size)
+        check_not_negative(sinkhorn_weight=sinkhorn_weight)
+        check_positive(momentum=momentum)
+        check_shares(momentum=momentum, ends=True)
         self.bank_size, self.sinkhorn_weight, self.momentum = bank_size, sinkhorn_weight, momentum
         self.n_rows_seen, size = 0, self._capacity(n_features)
         self.register_buffer("bank", torch.zeros(size, n_features))
@@ -141,7 +144,7 @@ class SinkhornLayer(ImputationLayer):
         self.bank = torch.where(self.lacking, filled, self.bank)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.fitted or not self.training or not x.numel():
+        if not self._is_tracking(x):
             return super().forward(x)
         first = self.n_rows_seen == 0
         if first:  # with no moments yet, holes would be filled with 0
@@ -177,7 +180,7 @@ class SinkhornLayer(ImputationLayer):
         guess, cells = self._guess(z.masked_fill(hidden, torch.nan), hidden, others, ids % _N_FOLDS)
         values = self.attention(cells, bank, self._own_copies(z, ids, bank))
         n_hidden = max(1, len(values))
-        loss = functional.huber_loss(values, z[hidden], "sum", _HUBER_BEND) / n_hidden
+        loss = functional.huber_loss(values, z[hidden], "sum", HUBER_BEND) / n_hidden
         if not self.sinkhorn_weight or not len(values):
             return loss
         batch = guess.detach().index_put((cells.row, cells.column), values)[:_TRANSPORTED_ROWS]
@@ -195,14 +198,14 @@ class SinkhornLayer(ImputationLayer):
 
     def _donors(self) -> Bank:
         covariance = Gaussian.from_moments(self.moments[-1]).covariance
-        used, precision = slice(max(1, self.n_rows_seen)), invert(_ridged(covariance))
+        used, precision = slice(max(1, self.n_rows_seen)), invert(ridged(covariance, _LEAST_RIDGE))
         rows, lacking = self.bank[used], self.lacking[used]
         return Bank.prepare(rows, lacking, covariance, precision, self.codec.source)
 
     def _gaussians(self, moments: Tensor) -> tuple[Tensor, Tensor]:
         """Give means and precisions, under the learned ridge."""
         mean, covariance = Gaussian.from_moments(moments)
-        return mean, invert(_ridged(covariance, self.ridge.exp()))
+        return mean, invert(ridged(covariance, self.ridge.exp() + _LEAST_RIDGE))
 
     def _guess(
         self, z: Tensor, wanted: Tensor, gaussians: tuple[Tensor, Tensor], which: Tensor
@@ -226,13 +229,15 @@ class SinkhornLayer(ImputationLayer):
         return law.mean, Cells(row, column, guess, missing[row], contrast, centre, variance)
 
     def _fill_cells(self, z: Tensor, value_of: Callable[[Cells, Bank], Tensor]) -> Tensor:
-        gaussian, bank, filled = self._gaussians(self.moments[-1:]), self._donors(), []
-        for rows in split_rows(z, _ROWS_PER_CHUNK):
-            which = torch.zeros(rows.shape[0], dtype=torch.long, device=z.device)
+        gaussian, bank = self._gaussians(self.moments[-1:]), self._donors()
+
+        def fill(rows: Tensor) -> Tensor:
+            which = rows.new_zeros(rows.shape[0], dtype=torch.long)
             cells = self._guess(rows, rows.isnan(), gaussian, which)[1]
             values = value_of(cells, bank)
-            filled.append(torch.zeros_like(rows).index_put((cells.row, cells.column), values))
-        return torch.cat(filled)
+            return torch.zeros_like(rows).index_put((cells.row, cells.column), values)
+
+        return map_rows(fill, z, min(_ROWS_PER_CHUNK, rows_per_chunk(z.shape[1])))
 
     def _fill(self, z: Tensor) -> Tensor:
         return self._fill_cells(z, self.attention)
@@ -240,8 +245,6 @@ class SinkhornLayer(ImputationLayer):
     @torch.no_grad()
     def _update(self, x: Tensor) -> None:
         """Make one step of online EM, and put the batch first in the bank."""
-        if self.codec.categorical:
-            raise RuntimeError("A layer with categorical columns must be fitted: call fit(x).")
         rows = self._rows(x)
         # Buffers are replaced, not changed, since the backward pass still needs the old ones.
         with torch.autocast(x.device.type, enabled=False):
@@ -254,11 +257,6 @@ class SinkhornLayer(ImputationLayer):
         self.lacking = torch.cat([z[:size].isnan(), self.lacking])[:size].clone()
         self.bank_ids = torch.cat([ids[:size], self.bank_ids])[:size].clone()
         self.n_rows_seen += len(rows)
-
-
-def _ridged(covariance: Tensor, ridge: Tensor | float = 0.0) -> Tensor:
-    # The floor keeps float32 factorizations sound when columns are collinear.
-    return covariance + (ridge + 1e-3) * torch.eye(covariance.shape[-1]).to(covariance)
 
 
 def _moments_by_fold(gaussian: Gaussian, z: Tensor, ids: Tensor) -> Tensor:

@@ -66,8 +66,6 @@ class LowRankLayer(FactorLayer):
         n_masks = n_features if mask_model else 0
         super().__init__(n_features, mnar_columns=mnar_columns, n_extra=n_masks, **options)
         check_positive(penalty=penalty)
-        if penalty == math.inf:
-            raise ValueError("penalty must be finite.")
         if mask_model is not None:
             check_choice("mask_model", mask_model, ("gaussian", "bernoulli"))
             if self.mnar_columns:

@@ -7,8 +7,8 @@ tensor of that shape, true where a cell is to go missing: ``x.masked_fill(mask, 
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import check_training_rows
-from torchhdr.core.scaling import observed_moments
+from torchhdr.core.checks import check_shares, check_training_rows
+from torchhdr.core.scaling import observed_moments, standardized
 
 
 def mcar(x: Tensor, rate: float, *, seed: int = 0) -> Tensor:
@@ -51,11 +51,9 @@ def mnar_quantile(x: Tensor, rate: float, *, quantile: float = 0.25, seed: int =
 
 def _start(x: Tensor, rate: float, seed: int) -> tuple[Tensor, torch.Generator]:
     check_training_rows(x)
-    if not 0 <= rate <= 1:
-        raise ValueError(f"rate must lie between 0 and 1; got {rate}.")
-    z = x.detach().cpu().double()
-    mean, scale = observed_moments(z)
-    return ((z - mean) / scale).nan_to_num(0.0), torch.Generator().manual_seed(seed)
+    check_shares(rate=rate, ends=True)
+    z = standardized(x.detach().cpu().double())
+    return z.nan_to_num(0.0), torch.Generator().manual_seed(seed)
 
 
 def _draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:

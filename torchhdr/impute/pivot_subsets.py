@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchhdr.impute.pivots import JITTER, MIN_ROWS, Estimates, Pivots, jittered, least_variance
+from torchhdr.core.matrices import ridged
+from torchhdr.impute.pivots import JITTER, MIN_ROWS, Estimates, Pivots, least_variance
 
 _MAX_SUBSETS, _MAX_COLUMNS = 50, 100
 
@@ -85,7 +86,7 @@ def _regress(
             f"{needed}. Add rows, lower the rank, or use variant='pooled'."
         )
     covariance = rows.T.cov(correction=0)[within[:, :, None], within[:, None, :]]
-    first = torch.linalg.inv(jittered(covariance))[:, 0]
+    first = torch.linalg.inv(ridged(covariance, JITTER))[:, 0]
     return places, first / first[:, :1], 1 / first[:, 0], rows.mean(0)[within]
 
 

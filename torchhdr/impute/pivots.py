@@ -14,6 +14,7 @@ from scipy.special import fdtrc
 from torch import Tensor
 
 from torchhdr.core.gaussian import Gaussian, fit_gaussian
+from torchhdr.core.matrices import ridged
 from torchhdr.impute.base import sample_for_fitting
 
 MIN_ROWS = 10
@@ -57,7 +58,7 @@ class Pivots(NamedTuple):
         """Give the moments of a table with the estimated ``columns``, and the pivots elsewhere."""
         mean, covariance = self.moments
         # Filling a pivot's holes flattened its slopes, by as much as it narrowed its covariance.
-        slopes = torch.linalg.solve(jittered(self.spread, 1e-4), estimates.cross)
+        slopes = torch.linalg.solve(ridged(self.spread, 1e-4), estimates.cross)
         cross = estimates.cross + (covariance - self.spread) @ slopes
         covariance = torch.cat(
             [torch.cat([covariance, cross], 1), torch.cat([cross.T, estimates.covariance], 1)]
@@ -65,11 +66,6 @@ class Pivots(NamedTuple):
         others = sorted(set(range(len(covariance))) - set(columns))
         order = torch.tensor([*others, *columns], device=mean.device).argsort()
         return Gaussian(torch.cat([mean, estimates.mean])[order], covariance[order][:, order])
-
-
-def jittered(covariance: Tensor, jitter: float = JITTER) -> Tensor:
-    """Make covariances ``(*, d, d)`` invertible."""
-    return covariance + jitter * torch.eye(covariance.shape[-1]).to(covariance)
 
 
 def least_variance(values: Tensor) -> Tensor:
@@ -134,7 +130,7 @@ def _read_column(x: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor] | None:
     """
     (n_rows, n_pivots), slopes = pivots.shape, x @ pivots / (x @ x)
     residuals = pivots - pivots.mean(0) - x.outer(slopes)
-    weights = torch.linalg.solve(jittered(residuals.T @ residuals / n_rows), slopes)
+    weights = torch.linalg.solve(ridged(residuals.T @ residuals / n_rows, JITTER), slopes)
     precision, n_free = weights @ slopes, n_rows - n_pivots - 1
     ratio = float(x.square().mean() * precision) * n_free / n_pivots
     clear = fdtrc(n_pivots, n_free, ratio) <= _SIGNIFICANCE

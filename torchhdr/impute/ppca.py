@@ -1,15 +1,13 @@
 """Probabilistic PCA as a layer, with estimates that need no model of why values are missing."""
 
-import math
 import warnings
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import check_choice, check_positive
+from torchhdr.core.checks import check_choice, check_counts, check_positive
 from torchhdr.core.gaussian import Gaussian
 from torchhdr.impute.base import sample_for_fitting
 from torchhdr.impute.factor_em import MAX_EM_ROWS, PRIOR_NOISE, em_step
@@ -42,7 +40,7 @@ class PPCALayer(FactorLayer):
         noise: The standard deviation of every column's noise, in the columns' units. If None,
             each column's own is estimated, so that units do not matter.
         variant: "pooled" regresses all the pivots on a column at once. "paper" takes medians
-            over sets of ``rank`` pivots, and is less precise.
+            over sets of ``rank`` pivots, is less precise, and needs :meth:`fit`.
         **options: As in :class:`FactorLayer`.
 
     Example:
@@ -67,11 +65,8 @@ class PPCALayer(FactorLayer):
         **options: Any,
     ) -> None:
         super().__init__(n_features, mnar_columns=mnar_columns, **options)
-        if not (rank is None or isinstance(rank, Integral)):
-            raise ValueError(f"rank must be a whole number or None; got {rank!r}.")
-        check_positive(rank=rank, noise=noise)
-        if noise == math.inf:
-            raise ValueError("noise must be finite.")
+        check_counts(rank=rank)
+        check_positive(noise=noise)
         check_choice("variant", variant, ("pooled", "paper"))
         self.rank, self.noise = rank and int(rank), noise and float(noise)
         self.variant = variant
@@ -110,6 +105,11 @@ class PPCALayer(FactorLayer):
             factors = _refine(rows, estimated, absent, noise)
         model = factors._asdict() | {"absent": absent, "present": present}
         return model | {f"estimated_{name}": part for name, part in estimated._asdict().items()}
+
+    def _track(self, rows: Tensor) -> None:
+        if self.variant == "paper":  # any later batch might be one that it refuses
+            raise RuntimeError("A layer with variant='paper' must be fitted: call fit(x).")
+        super()._track(rows)
 
     def _estimates(self) -> Factors:
         return Factors(*(self.get_buffer(f"estimated_{name}") for name in Factors._fields))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import check_choice, check_positive
+from torchhdr.core.checks import check_choice, check_counts, check_fitted
 from torchhdr.core.fitted import adopt_weights, empty_parameter
 from torchhdr.impute.base import ImputationLayer, batch_divergence, sample_for_fitting
 from torchhdr.impute.direct import default_batch_size
@@ -40,7 +40,7 @@ class RoundRobinLayer(ImputationLayer):
     ) -> None:
         super().__init__(n_features, **options)
         check_choice("model", model, ("linear", "mlp"))
-        check_positive(n_cycles=n_cycles)
+        check_counts(n_cycles=n_cycles)
         self.n_cycles, self.n_layers = n_cycles, 1 if model == "linear" else 3
         for layer in range(self.n_layers):
             # (width, n_in + 1, n_out): every coordinate's matrix, with the bias as its last row.
@@ -54,8 +54,7 @@ class RoundRobinLayer(ImputationLayer):
         return torch.where(here, units.clamp(-_LARGEST_SCORE, _LARGEST_SCORE), z)
 
     def _fill(self, z: Tensor) -> Tensor:
-        if not self.fitted:
-            raise RuntimeError("A RoundRobinLayer must be fitted first: call fit(x).")
+        check_fitted(self, self.fitted)
         missing, z = z.isnan(), z.nan_to_num(0.0)
         models = list(zip(*(layer.unbind() for layer in self.parameters()), strict=True))
         for _ in range(self.n_cycles):

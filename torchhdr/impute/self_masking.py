@@ -25,9 +25,8 @@ _SLOPE_RIDGE, _INTERCEPT_RIDGE = 1.0, 0.01
 _N_SCORING_STEPS = 3
 _MAX_ROUNDS, _STEPS_PER_ROUND, _TOLERANCE = 8, 6, 1e-4
 _SLOPE_TOLERANCE = 0.02
-_SPARE_FACTORS = (
-    2  # masking weakens correlations, and a factor too few costs more than one too many
-)
+# Masking weakens correlations, and a factor too few costs more than one too many.
+_SPARE_FACTORS = 2
 
 
 class Mechanism(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchhdr.core.checks import check_positive, check_training_rows
+from torchhdr.core.checks import check_counts, check_positive, check_training_rows
 from torchhdr.core.solution import Solution
 
 _N_SPARE = 10  # directions followed beyond the rank, so that the rank can grow
@@ -89,7 +89,8 @@ def soft_impute(
         tensor([2., 4., 6.])
     """
     check_training_rows(x)
-    check_positive(penalty=penalty, tolerance=tolerance, max_iterations=max_iterations)
+    check_positive(penalty=penalty, tolerance=tolerance)
+    check_counts(max_iterations=max_iterations)
     if not 0 < bernoulli_weight <= 4:  # beyond which a step of 1 is too long
         raise ValueError(f"bernoulli_weight must lie in (0, 4]; got {bernoulli_weight}.")
     target = x.detach().to(torch.float64, memory_format=torch.contiguous_format, copy=True)

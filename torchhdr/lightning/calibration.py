@@ -11,11 +11,12 @@ from torchhdr.calibrate.head import SMPHead
 from torchhdr.core.checks import check_choice
 from torchhdr.core.fitted import evaluating
 from torchhdr.lightning.batches import Rows
+from torchhdr.lightning.stepless import SteplessModule
 from torchhdr.lightning.table_module import TableModule
 from torchhdr.metrics.calibration import CalibrationScores
 
 
-class SMPCalibration(TableModule):
+class SMPCalibration(SteplessModule):
     """A trained classifier, followed by an :class:`SMPCalibrator` or an :class:`SMPHead`.
 
     ``Trainer.fit`` makes one pass over held-out rows, from all processes, and leaves the
@@ -52,8 +53,6 @@ class SMPCalibration(TableModule):
         build = SMPCalibrator if last_layer is None else SMPHead
         self.module, self.head = module, build(virtual_weight=virtual_weight, **options)
         self.before, self.after = CalibrationScores(), CalibrationScores()
-        self.automatic_optimization = False
-        self.placeholder = nn.Parameter(torch.zeros(()))  # DDP needs one that is not frozen
         self._held_out: dict[str, list[Tensor]] = {}
 
     def _head_inputs(self, x: Any) -> dict[str, Tensor]:
@@ -119,18 +118,13 @@ class SMPCalibration(TableModule):
                 "way, with val_fraction set in training too."
             )
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        """Give one that never steps, since Lightning expects one."""
-        return torch.optim.SGD([self.placeholder])
-
     def on_train_start(self) -> None:
         """Start with no rows."""
         self._held_out = {}
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         """Keep the classifier's outputs."""
-        # Lightning saves no checkpoint unless it has counted a step.
-        self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
+        self.count_step()
         rows, n_own = Rows.of(batch), len(self.without_repeats(batch, batch_idx).x)
         if not len(rows.x):
             return
@@ -164,23 +158,11 @@ class SMPCalibration(TableModule):
                 self.before.update(inputs["logits"].log_softmax(1), rows.target)
                 self.after.update(self.head(**inputs), rows.target)
 
-    test_step = validation_step
-
     def on_validation_epoch_end(self) -> None:
         """Log the scores."""
         if self.trainer.state.fn != TrainerFn.FITTING:
-            prefix = "test" if self.trainer.testing else "val"
-            for suffix, scores in (("_before", self.before), ("", self.after)):
-                results = scores.compute()
-                self.log_dict(
-                    {f"{prefix}_{k}{suffix}": v for k, v in results.items()}, sync_dist=True
-                )
-
-    on_test_epoch_end = on_validation_epoch_end
-
-    def predict_step(self, batch: Any) -> Tensor:
-        """Give probabilities."""
-        return self.predict(Rows.of(batch).x)
+            before = {f"{name}_before": value for name, value in self.before.compute().items()}
+            self.log_scores(before | self.after.compute())
 
     def plot_reliability(self, ax: Any = None) -> Any:
         """Draw the last validation's or test's reliability diagram, and give its figure."""

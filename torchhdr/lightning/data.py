@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
-from torchhdr.core.checks import check_choice, check_positive
+from torchhdr.core.checks import check_choice, check_counts
 from torchhdr.core.schema import Schema, as_frame
 from torchhdr.core.tasks import MAX_CLASSES, TASKS, Task
 from torchhdr.lightning.batches import Rows, RowStream, choose_batch_size, load_rows
@@ -76,7 +76,7 @@ class TableDataModule(LightningDataModule):
         read_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        check_positive(batch_size=batch_size)
+        check_counts(batch_size=batch_size)
         if task is not None:
             check_choice("task", task, TASKS)
         if min(val_fraction, test_fraction) < 0 or val_fraction + test_fraction > 1:

@@ -10,7 +10,8 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torchmetrics import MeanMetric, MetricCollection
 
-from torchhdr.core.checks import check_positive
+from torchhdr.core.checks import check_not_negative, check_positive
+from torchhdr.core.fitted import evaluating
 from torchhdr.impute.layer import LEARNING_RATE, SinkhornLayer
 from torchhdr.lightning.batches import Rows
 from torchhdr.lightning.table_module import TableModule
@@ -56,6 +57,7 @@ class SinkhornImputation(TableModule):
     ) -> None:
         super().__init__()
         check_positive(learning_rate=learning_rate)
+        check_not_negative(imputation_weight=imputation_weight)
         self.save_hyperparameters(ignore=["downstream", "criterion"])
         self.keep_plain_hyperparameters()
         self.downstream, self.criterion = downstream, criterion
@@ -68,6 +70,12 @@ class SinkhornImputation(TableModule):
         """Give the filled rows, or what the downstream module makes of them."""
         filled: Tensor = self.layer(x)
         return filled if self.downstream is None else self.downstream(filled)
+
+    def predict(self, x: Any) -> Tensor:
+        """Give the same without gradients, also for a frame like the training table."""
+        with evaluating(self):
+            output: Tensor = self(self.encode(x).to(self.dtype))
+        return output
 
     def setup(self, stage: str) -> None:
         """Fill the bank from the training rows, unless that is done already."""
@@ -124,23 +132,11 @@ class SinkhornImputation(TableModule):
         if self.downstream is not None:
             self.task_loss.update(self._task_loss(rows), len(rows.x))
 
-    test_step = validation_step
-
     def on_validation_epoch_end(self) -> None:
         """Log the metrics."""
         results = self.errors.compute()
         if self.downstream is not None:
             results["loss"] = self.task_loss.compute()
-        prefix = "test" if self.trainer.testing else "val"
-        self.log_dict(
-            {f"{prefix}_{k}": v for k, v in results.items()}, prog_bar=True, sync_dist=True
-        )
+        self.log_scores(results)
         self.errors.reset()
         self.task_loss.reset()
-
-    on_test_epoch_end = on_validation_epoch_end
-
-    def predict_step(self, batch: Any) -> Tensor:
-        """Give what ``forward`` does."""
-        output: Tensor = self(Rows.of(batch).x)
-        return output

@@ -39,10 +39,10 @@ class Scores:
             metrics["auc"].update(outputs[:, 1].exp().clamp(max=1), y.long())
             metrics["positives"].update(y.float())
 
-    def compute(self, prefix: str) -> dict[str, Tensor]:
+    def compute(self) -> dict[str, Tensor]:
         """Give the results over all processes."""
         metrics = dict(self._metrics)
         # With one class only, AUC is undefined, and TorchMetrics would give 0.
         if self.task == "binary" and not 0 < metrics.pop("positives").compute() < 1:
             del metrics["auc"]
-        return {f"{prefix}_{name}": metric.compute() for name, metric in metrics.items()}
+        return {name: metric.compute() for name, metric in metrics.items()}

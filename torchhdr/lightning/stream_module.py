@@ -4,16 +4,15 @@ from typing import Any
 
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchhdr.core.design import with_indicators
 from torchhdr.core.tasks import Task, log_loss
-from torchhdr.lightning.batches import Rows
 from torchhdr.lightning.scores import Scores
-from torchhdr.lightning.table_module import TableModule
+from torchhdr.lightning.stepless import SteplessModule
 
 
-class StreamModule(TableModule):
+class StreamModule(SteplessModule):
     """A linear model that takes its sizes from the first batch, and one step on every batch.
 
     Nothing is read ahead, so a stream that can be read only once loses no rows. Under DDP the
@@ -23,9 +22,6 @@ class StreamModule(TableModule):
 
     def __init__(self) -> None:
         super().__init__()
-        self.automatic_optimization = False
-        # DDP needs a parameter, and the Trainer counts its steps by an optimizer's.
-        self.placeholder = nn.Parameter(torch.zeros(()))
         self._scores: Scores | None = None
 
     @property
@@ -50,17 +46,9 @@ class StreamModule(TableModule):
     def setup(self, stage: str) -> None:
         """Remember how a table is encoded."""
         super().setup(stage)
-        if stage != TrainerFn.FITTING:
-            return
-        if self.trainer.precision == "16-mixed":
-            raise ValueError("This model computes in float64. Leave out precision='16-mixed'.")
-        if self.table is not None:
+        if stage == TrainerFn.FITTING and self.table is not None:
             self.remember_table()
             self.check_task(self.task)
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        """Give an optimizer that only counts the steps."""
-        return torch.optim.SGD([self.placeholder], lr=0.0)
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         """Learn from the batches of all processes."""
@@ -69,7 +57,7 @@ class StreamModule(TableModule):
             raise ValueError(f"{type(self).__name__} takes no weights for its rows.")
         x, y = self.pool_rows(rows.x), self.pool_rows(rows.target)
         self.learn(self.design(x), y)
-        self.optimizers().step()  # type: ignore[union-attr]
+        self.count_step()
 
     def is_fitted(self) -> bool:
         """Tell whether any step has been taken."""
@@ -88,17 +76,8 @@ class StreamModule(TableModule):
         self._scores = self._scores or Scores(task, self.device)
         self._scores.update(outputs, y, losses, rows.weight)
 
-    test_step = validation_step
-
     def on_validation_epoch_end(self) -> None:
         """Log ``val_loss`` or ``test_loss``, and the task's metrics."""
         scores, self._scores = self._scores, None
         if scores is not None:
-            results = scores.compute("test" if self.trainer.testing else "val")
-            self.log_dict(results, prog_bar=True, sync_dist=True)
-
-    on_test_epoch_end = on_validation_epoch_end
-
-    def predict_step(self, batch: Any) -> Tensor:
-        """Give values or probabilities."""
-        return self.predict(Rows.of(batch).x)
+            self.log_scores(scores.compute())

@@ -2,7 +2,7 @@
 
 import copy
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -100,6 +100,28 @@ class TableModule(LightningModule):
         if not isinstance(x, Tensor):
             x = as_floats(x if self.schema is None else self.schema.encode_finite(x))
         return x.to(self.device)
+
+    def predict(self, x: Any) -> Tensor:
+        """Give values or probabilities for a tensor, or for a frame like the training table."""
+        raise NotImplementedError
+
+    def predict_step(self, batch: Any) -> Tensor:
+        """Give what :meth:`predict` does."""
+        return self.predict(Rows.of(batch).x)
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        """Score a batch as validation does."""
+        self.validation_step(batch, batch_idx)
+
+    def on_test_epoch_end(self) -> None:
+        """Log as validation does."""
+        self.on_validation_epoch_end()
+
+    def log_scores(self, scores: Mapping[str, Tensor]) -> None:
+        """Log metrics as ``test_...`` in a test, and otherwise as ``val_...``."""
+        prefix = "test" if self.trainer.testing else "val"
+        named = {f"{prefix}_{name}": value for name, value in scores.items()}
+        self.log_dict(named, prog_bar=True, sync_dist=True)
 
     def get_extra_state(self) -> Tensor:
         """Save the encoding."""

@@ -1,7 +1,6 @@
 """Training a tree-initialized MLP with Lightning."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +9,8 @@ import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
-from torchhdr.core.checks import check_choice, check_positive
+from torchhdr.core.checks import check_choice, check_counts, check_positive
+from torchhdr.core.chunks import map_rows
 from torchhdr.core.fitted import evaluating
 from torchhdr.core.tasks import TASKS, Task
 from torchhdr.forests.deep import grow_cascade
@@ -28,6 +28,7 @@ from torchhdr.trees.recipes import RECIPES, Recipe
 
 _FITTED = "fitted"  # stands for the user's model among the hyperparameters
 _N_PROBES = 64
+_TRAINER_DEFAULT_EPOCHS = 1000
 
 
 class TreeMLP(AveragedModule, TableModule):
@@ -85,7 +86,8 @@ class TreeMLP(AveragedModule, TableModule):
         cuda_graphs: bool = True,
     ) -> None:
         check_choice("recipe", recipe, RECIPES)
-        check_positive(learning_rate=learning_rate, patience=patience)
+        check_positive(learning_rate=learning_rate)
+        check_counts(patience=patience)
         if task is not None:
             check_choice("task", task, TASKS)
         super().__init__(average_decay=RECIPES[recipe].average_decay, patience=patience)
@@ -126,6 +128,7 @@ class TreeMLP(AveragedModule, TableModule):
         super().setup(stage)
         if stage != TrainerFn.FITTING:
             return
+        self._check_will_stop()
         data, built = self.table, self.network.n_features > 0
         if data is not None and self._source is not None and not built:
             data.adopt(self._source.columns.schema_for(data.features), None)
@@ -133,6 +136,15 @@ class TreeMLP(AveragedModule, TableModule):
         if not built:
             self.build_once(partial(self._build, sample))
         self._sample = None if self.hparams["forest"] == _FITTED else sample
+
+    def _check_will_stop(self) -> None:
+        trainer, judged = self.trainer, self.hparams["forest"] != _FITTED
+        unlimited = trainer.max_epochs == _TRAINER_DEFAULT_EPOCHS and trainer.max_steps < 0
+        if unlimited and self.patience is not None and not (judged or self.has_validation_rows()):
+            raise ValueError(
+                "A fitted forest may have seen any training row, so none can decide when to stop. "
+                "Pass a validation loader of rows that it never saw, or set max_epochs."
+            )
 
     def _build(self, sample: Rows) -> None:
         options, layer = dict(self.hparams), self.input_module
@@ -164,7 +176,7 @@ class TreeMLP(AveragedModule, TableModule):
         if isinstance(self.input_module, nn.Identity):
             return x
         with evaluating(self.input_module):
-            return torch.cat([self.input_module(rows) for rows in x.to(self.dtype).split(1024)])
+            return map_rows(self.input_module, x.to(self.dtype), 1024)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Use AdamW, with the network's own groups."""
@@ -185,12 +197,6 @@ class TreeMLP(AveragedModule, TableModule):
             self._loss = GraphedLoss(self._network_loss, self.network)
         if self.has_validation_rows():
             self._sample = None
-        elif self._sample is None and self.patience is not None:
-            warnings.warn(
-                "With a fitted forest and no validation loader there is no early stopping. "
-                "Pass rows that the forest never saw, or patience=None and set max_epochs.",
-                stacklevel=2,
-            )
 
     def _network_loss(self, x: Tensor, y: Tensor, row_id: Tensor, *weight: Tensor) -> Tensor:
         return self.network.loss(x, y, row_id=row_id, weight=weight[0] if weight else None)
@@ -215,7 +221,7 @@ class TreeMLP(AveragedModule, TableModule):
             rows = rows.take(held_out)
             losses = self.network.row_losses(scores, rows.target)
             self._update_scores(self.network.combine(scores), rows, losses)
-            self._report("val")
+            self._report()
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         """Score a batch."""
@@ -228,13 +234,11 @@ class TreeMLP(AveragedModule, TableModule):
         else:
             self._update_scores(network.outputs(x), rows)
 
-    test_step = validation_step
-
     def on_validation_epoch_end(self) -> None:
         """Log ``val_loss`` and the task's metrics."""
         if self._unmixed and self.network.floor is not None:
             self._choose_share(self.network.floor)
-        self._report("val")
+        self._report()
 
     def _choose_share(self, floor: ForestFloor) -> None:
         batches, self._unmixed = list(zip(*self._unmixed, strict=True)), []
@@ -247,27 +251,17 @@ class TreeMLP(AveragedModule, TableModule):
             floor.share.fill_(SHARES[self.trainer.strategy.reduce(totals).argmin()])
         self._update_scores(floor.mix(outputs, own, floor.share), rows)
 
-    def on_test_epoch_end(self) -> None:
-        """Log ``test_loss`` and the task's metrics."""
-        self._report("test")
-
-    def predict_step(self, batch: Any) -> Tensor:
-        """Give values or probabilities."""
-        return self.predict(Rows.of(batch).x)
-
     def _update_scores(self, outputs: Tensor, rows: Rows, losses: Tensor | None = None) -> None:
         if self._scores is None:
             self._scores = Scores(self.network.task, self.device)
         losses = self.network.output_losses(outputs, rows.target) if losses is None else losses
         self._scores.update(outputs, rows.target, losses, rows.weight)
 
-    def _report(self, prefix: str) -> None:
+    def _report(self) -> None:
         scores, self._scores = self._scores, None
         if scores is not None:
-            results = scores.compute(prefix)
-            # TorchMetrics has pooled the processes already.
-            self.log_dict(results, prog_bar=True, sync_dist=True)
-            self.review(float(results[f"{prefix}_loss"]))
+            self.log_scores(results := scores.compute())
+            self.review(float(results["loss"]))
 
     def teardown(self, stage: str) -> None:
         """Let go of the training rows and the graphs."""

@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from torchhdr.core.gaussian import Gaussian, condition, fit_gaussian, invert
+from torchhdr.core.gaussian import Gaussian, condition, fit_gaussian
+from torchhdr.core.matrices import invert, ridged
 from torchhdr.online.moments import Moments, mask_noise
 
 _FLOOR_IN_STANDARD_ERRORS = 1.5
@@ -52,8 +53,7 @@ class ConditionalLinear(NamedTuple):
         cls, centre: Tensor, scale: Tensor, joint: Tensor, moments: Moments, d: int, penalty: float
     ) -> Self:
         features, cross = joint[:d, :d], joint[d:, :d]
-        ridge = penalty * torch.eye(d).to(joint)
-        weight = torch.linalg.solve(features + ridge, cross, left=False)
+        weight = torch.linalg.solve(ridged(features, penalty), cross, left=False)
         noise = joint.diagonal()[d:] - (weight * (2 * cross - weight @ features)).sum(1)
         # Errors on new rows exceed residuals by this factor, until too few rows leave none.
         spare = moments.n_rows - d - 2
@@ -76,11 +76,10 @@ class ConditionalLinear(NamedTuple):
     def complete(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Give standardized rows with their holes filled, and the variance that this leaves."""
         means, variances = [], []
-        origin = self.precision.new_zeros(1, len(self.precision))
+        origin = self.precision.new_zeros(len(self.precision))
         order = _by_holes(x)
         for rows in _chunks(self.standardize(x[order])):
-            which = torch.zeros_like(rows[:, 0], dtype=torch.long)
-            law = condition(rows, origin, self.precision[None], which)
+            law = condition(rows, origin, self.precision)
             unseen = self.weight.T[law.columns]
             means.append(law.mean)
             variances.append(self.noise + (unseen * (law.covariance @ unseen)).sum(1))

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from torchhdr.core.matrices import identity, ridged
 from torchhdr.core.tasks import Task, log_loss, log_probabilities
 
 _JITTER = 1e-13
@@ -79,14 +80,14 @@ def absorb(root: Tensor, block: Curvature, residual: Tensor, gain: float) -> tup
     step = torch.cholesky_solve(scaled, damped).T @ factor
     # The square-root form of Woodbury's identity.
     left = torch.linalg.solve_triangular(lower, factor, upper=False) @ root.T
-    right = torch.linalg.solve_triangular(lower + _identity(lower), factor, upper=False)
+    right = torch.linalg.solve_triangular(ridged(lower, 1.0), factor, upper=False)
     return root.addmm(left.T, right, alpha=-1), step
 
 
 def inverse_root(hessian: Tensor, penalty: float) -> Tensor:
     """Give a root of the inverse of ``hessian + penalty * I``."""
     lower = _cholesky(hessian, penalty)
-    return torch.linalg.solve_triangular(lower.T, _identity(lower), upper=True)
+    return torch.linalg.solve_triangular(lower.T, identity(len(lower), lower), upper=True)
 
 
 def safe_length(
@@ -122,8 +123,4 @@ def _factorize(gram: Tensor, gain: float) -> tuple[Tensor, Tensor]:
 
 def _cholesky(gram: Tensor, ridge: float) -> Tensor:
     # The jitter matters only where rounding has swallowed the ridge.
-    return torch.linalg.cholesky(gram + (ridge + _JITTER * gram.diagonal().abs()).diag())
-
-
-def _identity(like: Tensor) -> Tensor:
-    return torch.eye(len(like), dtype=like.dtype, device=like.device)
+    return torch.linalg.cholesky(ridged(gram, ridge + _JITTER * gram.diagonal().abs()))

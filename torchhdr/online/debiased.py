@@ -3,9 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from torchhdr.core.checks import check_not_negative, check_positive, check_width
+from torchhdr.core.checks import (
+    check_counts,
+    check_not_negative,
+    check_observed,
+    check_width,
+)
 from torchhdr.core.fitted import FittedModule, FixedDtypeModule, fitting
-from torchhdr.online.checks import check_batch, check_observed
+from torchhdr.online.batches import as_batch
 from torchhdr.online.conditional import ConditionalLinear, in_data_units
 from torchhdr.online.moments import (
     Moments,
@@ -167,7 +172,7 @@ class DebiasedLinear(FittedModule):
     ) -> None:
         super().__init__()
         check_feature_count(n_features)
-        check_positive(n_targets=n_targets, table_size=table_size)
+        check_counts(n_targets=n_targets, table_size=table_size)
         check_not_negative(penalty=penalty, n_features=n_features)
         self.penalty, self.table_size = penalty, table_size
         self.weight = nn.Parameter(torch.zeros(n_targets, n_features))
@@ -188,7 +193,8 @@ class DebiasedLinear(FittedModule):
 
     def check_observed(self) -> None:
         """Raise if some column has had no value yet."""
-        check_observed(~self.statistics.moments.origin[: self.n_features].isnan())
+        unobserved = self.statistics.moments.origin[: self.n_features].isnan()
+        check_observed(unobserved.nonzero().flatten().tolist())
 
     def forward(self, x: Tensor) -> Tensor:
         return self.mean_and_variance(x)[0]
@@ -211,7 +217,7 @@ class DebiasedLinear(FittedModule):
         Where features are so collinear that the masks' noise could make the loss fall without
         end, a ridge is added in those directions alone. It vanishes as rows arrive.
         """
-        x, y = check_batch(x, y, self.n_features, len(self.bias))
+        x, y = as_batch(x, y, self.n_features, len(self.bias))
         if self.training:
             self.observe(x, y)
         if not self.statistics.refreshed_at:
@@ -229,7 +235,7 @@ class DebiasedLinear(FittedModule):
     @fitting()
     def observe(self, x: Tensor, y: Tensor) -> None:
         """Add rows to the running statistics, and :meth:`refresh` if much has changed."""
-        self.statistics.add(*check_batch(x, y, self.n_features, len(self.bias)))
+        self.statistics.add(*as_batch(x, y, self.n_features, len(self.bias)))
         if self.statistics.is_stale():
             self.refresh()
 

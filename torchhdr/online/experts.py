@@ -1,12 +1,11 @@
 """Prediction with expert advice: weights over a fixed set of experts, from their losses."""
 
 import math
-from numbers import Integral
 
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import as_floats, check_real
+from torchhdr.core.checks import as_floats, check_counts, check_finite
 from torchhdr.core.fitted import FixedDtypeModule, fitting
 from torchhdr.online import experts_cpu
 
@@ -54,7 +53,7 @@ class ExpertRule(FixedDtypeModule):
             )
 
     def _check_losses(self, losses: Tensor) -> None:
-        check_real(losses=torch.stack(losses.aminmax()))
+        check_finite(losses=torch.stack(losses.aminmax()))
 
     def forward(self, forecasts: Tensor) -> Tensor:
         self._check_experts("forecasts", forecasts)
@@ -100,7 +99,7 @@ class _FixedExperts(ExpertRule):
 
     def add_experts(self, count: int = 1) -> None:
         """Let more experts join, before the first round."""
-        check_arrivals(count)
+        check_counts(count=count)
         if self.n_rounds > 0:
             raise RuntimeError(
                 f"{type(self).__name__} takes no expert after its first round. "
@@ -169,12 +168,6 @@ class AdaHedge(_FixedExperts):
             experts_cpu.ada_hedge, losses, self.total_loss, self.gap
         )
         return played
-
-
-def check_arrivals(count: int) -> None:
-    """Raise unless this is a number of experts."""
-    if not isinstance(count, Integral) or count < 1:
-        raise ValueError(f"The number of experts must be a positive integer; got {count!r}.")
 
 
 def exponential_weights(total: Tensor, losses: Tensor, rates: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,10 +10,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import as_floats
+from torchhdr.core.checks import as_floats, check_counts
 from torchhdr.core.fitted import fitting
 from torchhdr.online import experts_cpu
-from torchhdr.online.experts import ExpertRule, check_arrivals, exponential_weights
+from torchhdr.online.experts import ExpertRule, exponential_weights
 
 
 class _GrowingExperts(ExpertRule):
@@ -37,7 +37,7 @@ class _GrowingExperts(ExpertRule):
 
     def add_experts(self, count: int = 1, *, prior: float | None = None) -> None:
         """Let experts join the next round, each with this prior, or ``1 / (round * count)``."""
-        check_arrivals(count)
+        check_counts(count=count)
         prior = 1 / ((int(self.n_rounds) + 1) * count) if prior is None else prior
         if not 1e-100 < prior < 1e100:
             raise ValueError(f"prior must be positive and finite; got {prior!r}.")

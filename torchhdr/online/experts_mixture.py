@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from torchhdr.core.checks import check_labels, check_real
+from torchhdr.core.checks import as_labels, check_finite
 from torchhdr.core.fitted import evaluating
 from torchhdr.core.tasks import log_probabilities
 from torchhdr.online.experts import DecreasingHedge, ExpertRule
@@ -79,7 +79,7 @@ class ExpertMixture(nn.Module):
         forecasts = self._forecasts(x)
         y = torch.as_tensor(y, device=forecasts.device)
         if self.bounds is None:
-            labels = check_labels(y, len(forecasts), forecasts.shape[1])[0]
+            labels = as_labels(y, len(forecasts), forecasts.shape[1])[0]
             rows = torch.arange(len(labels), device=labels.device)
             losses = -forecasts[rows, labels].double().clamp(min=_LEAST_LOG_PROBABILITY)
             return self._mix(forecasts, self.rule.update(losses))
@@ -87,7 +87,7 @@ class ExpertMixture(nn.Module):
         low, high = self.bounds
         if y.shape not in ((len(forecasts),), (len(forecasts), 1)):
             raise ValueError(f"y must have shape ({len(forecasts)},); got {tuple(y.shape)}.")
-        check_real(y=y)
+        check_finite(y=y)
         if ((y < low) | (y > high)).any():
             raise ValueError(
                 f"y runs from {y.min():g} to {y.max():g}, beyond bounds={self.bounds}."

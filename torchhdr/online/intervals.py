@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchhdr.core.matrices import identity
 from torchhdr.online.conditional import in_data_units
 from torchhdr.online.moments import Moments, inverse_rates
 
@@ -40,7 +41,7 @@ def sandwich_estimates(x: Tensor, y: Tensor) -> Estimates:
     weight = correlation[d:, :d] @ inverse
 
     # A standardized row times one of these gives a residual.
-    contrasts = torch.cat([-weight, torch.eye(len(weight)).to(weight)], 1)
+    contrasts = torch.cat([-weight, identity(len(weight), weight)], 1)
     units = scale[:, None] * moments.inverse_deviations()
     meat, size = x.new_zeros(len(weight), d + 1, d + 1), max(1, _NUMBERS_PER_CHUNK // d)
     for chunk in zip(x.split(size), y.split(size), strict=True):

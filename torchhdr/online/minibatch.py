@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.fitted import FixedDtypeModule
-from torchhdr.online.checks import check_batch
+from torchhdr.online.batches import as_batch
 from torchhdr.online.debiased import DebiasedLinear
 from torchhdr.online.moments import carry_over, inverse_rates
 from torchhdr.online.sgd import falling_step, gradient_noise
@@ -26,7 +26,7 @@ class AveragedDescent(FixedDtypeModule):
 
     def step(self, linear: DebiasedLinear, x: Tensor, y: Tensor) -> None:
         """Observe a batch, take one step on its loss, and update the layer's weights."""
-        x, y = check_batch(x, y, linear.n_features, len(linear.bias))
+        x, y = as_batch(x, y, linear.n_features, len(linear.bias))
         linear.observe(x, y)
         known, d = linear.statistics, linear.n_features
         if not self.iterate.numel():

@@ -6,16 +6,20 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.checks import (
+    as_labels,
     check_choice,
+    check_fitted,
     check_not_negative,
+    check_observed,
     check_positive,
     check_training_rows,
     check_width,
 )
+from torchhdr.core.design import columns_to_flag
 from torchhdr.core.fitted import FixedDtypeModule, StatefulModule, fitting
 from torchhdr.core.scaling import observed_moments
 from torchhdr.core.tasks import TASKS, Task, log_probabilities
-from torchhdr.online.checks import check_batch, check_observed
+from torchhdr.online.batches import as_batch
 from torchhdr.online.newton_steps import NewtonState
 
 MAX_PARAMETERS = 4000
@@ -38,13 +42,8 @@ class _Design(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor) -> Self:
-        missing = x.isnan()
-        columns = missing.any(0).nonzero().flatten().tolist()
-        masks = missing.T.numpy(force=True)
-        distinct = {masks[column].tobytes(): column for column in reversed(columns)}
-        flagged = torch.tensor(sorted(distinct.values()), dtype=torch.long, device=x.device)
-        blank = cls(torch.zeros_like(x[0]), torch.full_like(x[0], torch.inf), flagged)
-        return blank.extended(x, torch.zeros_like(missing[0]))
+        blank = cls(torch.zeros_like(x[0]), torch.full_like(x[0], torch.inf), columns_to_flag(x))
+        return blank.extended(x, torch.zeros_like(x[0], dtype=torch.bool))
 
     def extended(self, x: Tensor, observed: Tensor) -> Self:
         """Take units from these rows for columns that have not varied, or been ``observed``.
@@ -121,7 +120,7 @@ class StochasticNewton(StatefulModule, FixedDtypeModule):
         super().__init__()
         check_choice("task", task, TASKS)
         check_positive(penalty=penalty)
-        check_not_negative(penalty=penalty, n_features=n_features)
+        check_not_negative(n_features=n_features)
         if task == "multiclass" and (n_classes or 0) < 2:
             raise ValueError(f"task='multiclass' needs n_classes, from 2 up; got {n_classes}.")
         if task != "multiclass" and n_classes not in (None, 2 if task == "binary" else None):
@@ -134,7 +133,7 @@ class StochasticNewton(StatefulModule, FixedDtypeModule):
         self.register_empty("observed", dtype=torch.bool)
 
     def forward(self, x: Tensor) -> Tensor:
-        self._check_fitted()
+        check_fitted(self, self.n_rows > 0, "update(x, y)")
         check_width(x, self.n_features)
         scores = _Design(self.centre, self.scale, self.flagged)(x) @ self.average.T
         return scores.to(torch.promote_types(x.dtype, torch.float32))
@@ -152,8 +151,8 @@ class StochasticNewton(StatefulModule, FixedDtypeModule):
 
     def check_observed(self) -> None:
         """Raise if some column has had no value yet."""
-        self._check_fitted()
-        check_observed(self.observed)
+        check_fitted(self, self.n_rows > 0, "update(x, y)")
+        check_observed((~self.observed).nonzero().flatten().tolist())
 
     @fitting()
     def update(self, x: Tensor, y: Tensor) -> None:
@@ -232,15 +231,10 @@ class StochasticNewton(StatefulModule, FixedDtypeModule):
         n_targets = 1
         if self.task == "regression":
             n_targets = len(self.average) if self.n_rows else y.shape[1:].numel()
-        x, y = check_batch(x, y, self.n_features or x.shape[1], n_targets)
-        x, y, n_classes = x.double(), y.double(), self.n_classes or 2
-        if self.task != "regression" and (y != y.round().clamp(0, n_classes - 1)).any():
-            raise ValueError(f"Class labels must be integers from 0 to {n_classes - 1}.")
-        return x, y
-
-    def _check_fitted(self) -> None:
-        if not self.n_rows:
-            raise RuntimeError("This module is empty. Call update(x, y), or load a state dict.")
+        x, y = as_batch(x, y, self.n_features or x.shape[1], n_targets)
+        if self.task != "regression":
+            as_labels(y, len(x), self.n_classes or 2)
+        return x.double(), y.double()
 
 
 def _observed_after(observed: Tensor, x: Tensor) -> Tensor:

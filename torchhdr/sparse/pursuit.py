@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import check_positive
+from torchhdr.core.checks import check_counts, check_positive
 from torchhdr.core.compiled import can_run_compiled
 from torchhdr.core.solution import Solution
 from torchhdr.sparse.homotopy import follow_paths
@@ -113,7 +113,8 @@ def _pursue(
     max_iterations: int,
 ) -> Solution:
     check_numbers("y", y)
-    check_positive(tolerance=tolerance, max_iterations=max_iterations)
+    check_positive(tolerance=tolerance)
+    check_counts(max_iterations=max_iterations)
     matrices = _check_maps(maps)
     dtype = common_dtype(y, *matrices)
     rounding = torch.finfo(dtype).eps

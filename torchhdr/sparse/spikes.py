@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import check_positive
+from torchhdr.core.checks import check_counts, check_positive
 from torchhdr.core.solution import Solution
 from torchhdr.sparse.operators import check_numbers, common_dtype, inner, length, nonzero
 from torchhdr.sparse.sliding import Fit, find_peaks, merge_and_sort
@@ -28,7 +28,7 @@ class Spikes(NamedTuple):
 
     positions: Tensor  # (*, n_spikes), from 0 to 1
     amplitudes: Tensor  # (*, n_spikes), complex
-    noise_std: Tensor  # (*,), the root of E|noise|^2 in one coefficient
+    noise: Tensor  # (*,), the root of E|noise|^2 in one coefficient
     penalty: Tensor  # (*,), as given or chosen
 
 
@@ -72,7 +72,8 @@ def beurling_lasso(
         tensor([0.2000, 0.7000])
     """
     check_numbers("y", y)
-    check_positive(tolerance=tolerance, max_iterations=max_iterations)
+    check_positive(tolerance=tolerance)
+    check_counts(max_iterations=max_iterations)
     batch, n, dtype = y.shape[:-1], y.shape[-1], common_dtype(y).to_real()
     if n % 2 == 0 or n < 3:
         raise ValueError(

@@ -1,6 +1,6 @@
 """The column to predict."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from torchhdr.core.schema import Column, level_name, plain_value, read_numbers
-from torchhdr.core.tasks import MAX_CLASSES, Task
+from torchhdr.core.tasks import Task, check_classes
 
 _LARGEST_CLASS_NUMBER = 20
 
@@ -46,13 +46,7 @@ class Target:
     def of_classes(cls, name: str, cells: pd.Series) -> Self:
         """Collect the classes, sorted."""
         plain = [plain_value(value) for value in cells.dropna().unique()]
-        if len(plain) < 2:
-            raise ValueError(f"The target {name!r} holds one class only, {plain}. Two are needed.")
-        if len(plain) > MAX_CLASSES:
-            raise ValueError(
-                f"The target {name!r} has {len(plain):,} classes; the limit is {MAX_CLASSES:,}. "
-                "If it is a quantity, use regression."
-            )
+        check_classes(name, plain, len(plain))
         return cls(name, tuple(sorted(plain, key=lambda value: (isinstance(value, str), value))))
 
     @property
@@ -61,6 +55,12 @@ class Target:
         if not self.classes:
             return "regression"
         return "binary" if len(self.classes) == 2 else "multiclass"
+
+    def check_same_classes(self, classes: Iterable[Any]) -> None:
+        """Raise unless these are the target's classes, in any order."""
+        given, known = (sorted(set(map(level_name, names))) for names in (classes, self.classes))
+        if given != known:
+            raise ValueError(f"classes is {given}, but was {known} before.")
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         """Give values or labels, in float64."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torchhdr.core.checks import check_positive
+from torchhdr.core.checks import check_counts, check_positive
 from torchhdr.transport import cpu, general, plain
 from torchhdr.transport.schedule import SinkhornResult
 
@@ -61,7 +61,8 @@ def sinkhorn_divergence(
         >>> round(sinkhorn_divergence(x, x + torch.tensor([3.0, 4.0]), epsilon=0.5).item(), 2)
         12.5
     """
-    check_positive(epsilon=epsilon, tolerance=tolerance, max_iterations=max_iterations)
+    check_positive(epsilon=epsilon, tolerance=tolerance)
+    check_counts(max_iterations=max_iterations)
     if scaling is not None and not 0 < scaling < 1:
         raise ValueError(f"scaling must lie between 0 and 1; got {scaling}.")
     if min(x.ndim, y.ndim) < 2 or x.shape[-1] != y.shape[-1] or 0 in x.shape[-2:] + y.shape[-2:]:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchhdr.core.checks import check_choice, check_positive
+from torchhdr.core.checks import check_choice, check_counts
 from torchhdr.core.fitted import empty_linear
 from torchhdr.core.scaling import observed_moments
 from torchhdr.core.tasks import Task
@@ -71,7 +71,7 @@ class DenseMLP(Ensemble):
         ``forest`` may also be a fitted cascade, or a function that grows one, such as
         :func:`torchhdr.forests.deep.grow_cascade`. ``depth`` is then 5 by default, and else 3.
         """
-        check_positive(n_trees=n_trees, depth=depth, width=width)
+        check_counts(n_trees=n_trees, depth=depth, width=width)
         x = x.detach().to(torch.get_default_dtype())
         network = cls()
         network.n_members, network.from_trees = 1, forest is not None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchhdr.core.checks import check_training_rows, check_width
+from torchhdr.core.chunks import map_rows
 from torchhdr.core.fitted import StatefulModule, evaluating
 from torchhdr.core.folds import folds_from_ids
 from torchhdr.core.scaling import observed_moments
@@ -189,12 +190,4 @@ class Ensemble(StatefulModule):
     def _by_chunks(self, compute: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         # A CPU is quickest when activations stay in its cache; a GPU, when it is kept full.
         size = 256 if rows.is_cpu else max(256, 2**26 // self._activations_per_row)
-        first = compute(rows[:size])
-        if len(rows) <= size:
-            return first
-        # Small results, kept between the large activations, would fragment the heap.
-        results = first.new_empty(len(rows), *first.shape[1:])
-        results[:size] = first
-        for start in range(size, len(rows), size):
-            results[start : start + size] = compute(rows[start : start + size])
-        return results
+        return map_rows(compute, rows, size)

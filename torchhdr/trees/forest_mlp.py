@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchhdr.core.checks import check_choice, check_positive
+from torchhdr.core.checks import check_choice, check_counts
 from torchhdr.core.dropout import dropout
 from torchhdr.core.fitted import empty_parameter
 from torchhdr.core.scaling import QuantileScaler, common_levels
@@ -119,7 +119,7 @@ class ForestMLP(Ensemble):
                 no extra holes either.
             seed: For the forests and the initial weights.
         """
-        check_positive(n_members=n_members, n_trees=n_trees, depth=depth, width=width)
+        check_counts(n_members=n_members, n_trees=n_trees, depth=depth, width=width)
         usual = defaults_for(len(x), task)
         depth, dropout = depth or usual.depth, usual.dropout if dropout is None else dropout
         if not 0 <= dropout < 1:

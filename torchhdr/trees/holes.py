@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.fitted import FittedModule
-from torchhdr.core.scaling import observed_moments
+from torchhdr.core.scaling import standardized
 
 _SHARE_OF_OWN_RATE, _MAX_RATE = 0.6, 0.2
 _TELLING = 3.0  # in standard errors
@@ -27,7 +27,7 @@ class ExtraHoles(FittedModule):
     @classmethod
     def from_data(cls, x: Tensor, targets: Tensor) -> Self | None:
         """Give None if no column suits. ``targets`` are values, or indicators of the classes."""
-        masks, targets = (_standardize(t.to(x.dtype)) for t in (x.isnan(), targets))
+        masks, targets = (standardized(t.to(x.dtype)) for t in (x.isnan(), targets))
         telling = (masks.T @ targets).abs().amax(1) > _TELLING * len(x) ** 0.5
         holes = cls()
         rate = _SHARE_OF_OWN_RATE * x.isnan().to(x.dtype).mean(0)
@@ -36,8 +36,3 @@ class ExtraHoles(FittedModule):
 
     def forward(self, x: Tensor) -> Tensor:
         return x.masked_fill(torch.rand_like(x) < self.rate, torch.nan) if self.training else x
-
-
-def _standardize(columns: Tensor) -> Tensor:
-    mean, deviation = observed_moments(columns)
-    return (columns - mean) / deviation

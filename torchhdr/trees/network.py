@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchhdr.core.checks import check_positive, check_width
+from torchhdr.core.chunks import map_rows
 from torchhdr.core.fitted import (
     FittedModule,
     FixedDtypeModule,
@@ -133,8 +134,7 @@ class TreeNetwork(FittedModule):
         """
         x = self.encode(x)
         widest = max(level.trees.activations_per_row for level in self.levels)
-        n_rows = max(1, _ACTIVATIONS_PER_CHUNK // widest)
-        scores = torch.cat([self(rows) for rows in x.reshape(-1, x.shape[-1]).split(n_rows)])
+        scores = map_rows(self, x.reshape(-1, x.shape[-1]), _ACTIVATIONS_PER_CHUNK // widest)
         return self.link(scores.view(*x.shape[:-1], len(self.bias)))
 
     @torch.no_grad()
