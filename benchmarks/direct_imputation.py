@@ -35,16 +35,18 @@ def reference(holes: np.ndarray) -> np.ndarray:
 
 def main() -> None:
     """Fill each whole table, with 30% of its cells missing completely at random."""
-    options = make_masked_parser(__doc__).parse_args()
     methods = {"sinkhorn_impute": lambda x: sinkhorn_impute(x).numpy(), "reference": reference}
+    parser = make_masked_parser(__doc__)
+    parser.add_argument("--methods", nargs="+", default=list(methods), choices=methods)
+    options = parser.parse_args()
     sinkhorn_impute(np.where(np.eye(9), np.nan, 1))  # compiles the kernels, or loads them
     print_header("table", "method", "MAE", "RMSE", "W2", "s")
     results = defaultdict(list)
     for name in options.tables:
         truth, holes = load_masked(options.data, name, "mcar")
-        for method, fill in methods.items():
+        for method in options.methods:
             start = time.perf_counter()
-            filled = fill(holes)
+            filled = methods[method](holes)
             seconds = time.perf_counter() - start
             results[method].append([*score(filled, truth, holes, truth.std(0)), seconds])
             print_row([name, method, *results[method][-1]])

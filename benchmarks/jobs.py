@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import operator
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -11,9 +12,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import torchhdr
+from torchhdr.online.minibatch import AveragedDescent
 
 Job = Callable[[Tensor, Tensor], Callable[[], object]]  # from x, with holes, and y
 
@@ -106,6 +108,64 @@ def _pursuit(x: Tensor, y: Tensor) -> Callable[[], object]:
     return partial(torchhdr.sparse.basis_pursuit, matrix, signals @ matrix.T)
 
 
+def _in_batches(build: Callable[[Tensor], Any], step: Callable[..., object]) -> Job:
+    """Give the bare loop that a Lightning module wraps."""
+
+    def run(x: Tensor, y: Tensor) -> None:
+        module = build(x)
+        for rows in torch.randperm(len(x)).split(256):
+            step(module, x[rows], y[rows])
+
+    return lambda x, y: partial(run, x, y)
+
+
+def _sinkhorn_parts(x: Tensor) -> tuple[Any, torch.optim.Optimizer]:
+    layer = torchhdr.SinkhornLayer(x.shape[1]).fit(x[:200_000], n_steps=0)
+    return layer, torch.optim.AdamW(layer.parameter_groups())
+
+
+def _sinkhorn_step(parts: tuple[Any, torch.optim.Optimizer], x: Tensor, y: Tensor) -> None:
+    layer, optimizer = parts
+    optimizer.zero_grad()
+    layer.loss(x).backward()
+    optimizer.step()
+
+
+def _predict(interface: str) -> Job:
+    def prepare(x: Tensor, y: Tensor) -> Callable[[], object]:
+        model = torchhdr.TreeMLPRegressor(max_epochs=1).fit(x[:1000], y[:1000])
+        if interface == "estimator":
+            return partial(model.predict, pd.DataFrame(x.double().numpy()))
+        return partial(model.network_.predict, x)
+
+    return prepare
+
+
+def _initialize(x: Tensor, y: Tensor) -> Callable[[], object]:
+    import xgboost
+
+    x = x.nan_to_num()
+    forest = xgboost.XGBRegressor(max_depth=3).fit(x[:1000].numpy(), y[:1000].numpy())
+    mlp = nn.Sequential(nn.Linear(x.shape[1], 800), nn.Tanh(), nn.Linear(800, 800), nn.Tanh())
+    return partial(torchhdr.init_mlp_, mlp, forest, x)
+
+
+def _layer(name: str, **options: Any) -> Job:
+    return _plain(lambda x, y: getattr(torchhdr, name)(x.shape[1], **options).fit(x).eval()(x))
+
+
+def _divergence(x: Tensor, y: Tensor) -> Tensor:
+    """Compare the rows in pairs of batches of 100."""
+    return torchhdr.sinkhorn_divergence(*x.view(2, -1, 100, x.shape[1]), epsilon=0.1 * x.shape[1])
+
+
+def _spikes(x: Tensor, y: Tensor) -> Callable[[], object]:
+    """Take each tenth row for one noisy spike, with as many coefficients as there are columns."""
+    positions = torch.rand(len(x) // 10, 1)
+    clean = torchhdr.sparse.fourier_coefficients(positions, positions + 1, x.shape[1] // 2)
+    return partial(torchhdr.sparse.beurling_lasso, clean + 0.1 * torch.randn_like(clean))
+
+
 def _plain(function: Callable[[Tensor, Tensor], object], *, complete: bool = False) -> Job:
     return lambda x, y: partial(torch.no_grad()(function), x.nan_to_num() if complete else x, y)
 
@@ -114,23 +174,29 @@ _TREES = {"n_estimators": 10}
 JOBS: dict[str, Job] = {
     "read_table: function": _read_csv,
     "TreeNetwork: module": _convert,
+    "init_mlp_: function": _initialize,
     "TreeMLP, one epoch: bare loop": lambda x, y: partial(_bare_epoch, x, y),
     "TreeMLP, one epoch: Lightning": _lightning(lambda x: torchhdr.lightning.TreeMLP("regression")),
     "TreeMLP, one epoch: estimator": _fit_one_epoch,
     "fit --time-limit 0.001: command": _command(
         "fit", "table.csv", "--target=y", "--time-limit=1e-3"
     ),
+    "TreeMLP's prediction: module": _predict("module"),
+    "TreeMLP's prediction: estimator": _predict("estimator"),
     "predict: command": _command("predict", "model", "table.csv", needs_model=True),
+    "sinkhorn_divergence: function": _plain(_divergence, complete=True),
     "sinkhorn_impute: function": _plain(lambda x, y: torchhdr.sinkhorn_impute(x)),
-    "SinkhornLayer: module": _plain(
-        lambda x, y: torchhdr.SinkhornLayer(x.shape[1]).fit(x).eval()(x)
-    ),
+    "SinkhornLayer: module": _layer("SinkhornLayer"),
+    "SinkhornImputation, one epoch: bare loop": _in_batches(_sinkhorn_parts, _sinkhorn_step),
     "SinkhornImputation, one epoch: Lightning": _lightning(
         lambda x: torchhdr.lightning.SinkhornImputation()
     ),
     "SinkhornImputer: estimator": _estimator("SinkhornImputer"),
     "impute: command": _command("impute", "table.csv"),
+    "RoundRobinLayer, 2 cycles: module": _layer("RoundRobinLayer", n_cycles=2),
+    "LowRankLayer: module": _layer("LowRankLayer", mnar_columns=[0]),
     "LowRankImputer: estimator": _estimator("LowRankImputer", mnar_columns=[0]),
+    "PPCALayer: module": _layer("PPCALayer", mnar_columns=[0]),
     "PPCAImputer: estimator": _estimator("PPCAImputer", mnar_columns=[0]),
     "SMPCalibrator: module": _plain(
         lambda x, y: torchhdr.SMPCalibrator().fit(x, y > 0)(x), complete=True
@@ -140,12 +206,22 @@ JOBS: dict[str, Job] = {
         labels=True,
         complete=True,
     ),
+    "smp_predict: function": _plain(lambda x, y: torchhdr.smp_predict(x, y > 0, x), complete=True),
+    "SMPHead: module": _plain(lambda x, y: torchhdr.SMPHead().fit(x, y > 0)(x)),
     "SMPClassifier: estimator": _estimator("SMPClassifier"),
+    "GaussianSMPHead: module": _plain(lambda x, y: torchhdr.GaussianSMPHead().fit(x, y)(x)),
     "SMPRegressor: estimator": _estimator("SMPRegressor"),
     "leverage_scores: function": _plain(lambda x, y: torchhdr.leverage_scores(x), complete=True),
+    "DebiasedRegression: bare loop": _in_batches(
+        lambda x: partial(AveragedDescent().step, torchhdr.DebiasedLinear(x.shape[1])),
+        operator.call,
+    ),
     "DebiasedRegression: Lightning": _lightning(lambda x: torchhdr.lightning.DebiasedRegression()),
     "DebiasedSGDRegressor: estimator": _estimator("DebiasedSGDRegressor"),
     "PatternRegressor: estimator": _estimator("PatternRegressor"),
+    "NewtonModel: bare loop": _in_batches(
+        lambda x: torchhdr.StochasticNewton(task="binary"), lambda m, x, y: m.update(x, y > 0)
+    ),
     "NewtonModel: Lightning": _lightning(
         lambda x: torchhdr.lightning.NewtonModel("binary"), labels=True
     ),
@@ -161,4 +237,5 @@ JOBS: dict[str, Job] = {
     ),
     "AdaHedge: module": _plain(lambda x, y: torchhdr.AdaHedge(x.shape[1]).update(x), complete=True),
     "basis_pursuit: function": _pursuit,
+    "beurling_lasso, a signal for 10 rows: function": _spikes,
 }

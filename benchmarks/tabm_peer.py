@@ -15,7 +15,7 @@ from torch.nn import functional
 from torchhdr.core.scaling import QuantileScaler
 from torchhdr.lightning.batches import choose_batch_size
 
-_PATIENCE, _MAX_EPOCHS = 10, 300
+_PATIENCE = 10
 
 
 def make_tabm(numbers: Tensor, n_outputs: int, cardinalities: list[int]) -> tabm.TabM:
@@ -34,8 +34,8 @@ def make_tabm(numbers: Tensor, n_outputs: int, cardinalities: list[int]) -> tabm
 class TabMPeer:
     """It has TreeMLP's scaling, batches and weight averaging, and stops on a fifth of the rows."""
 
-    def __init__(self, task: str, device: str) -> None:
-        self.regression, self.device = task == "regression", device
+    def __init__(self, task: str, device: str, max_epochs: int = 300) -> None:
+        self.regression, self.device, self.max_epochs = task == "regression", device, max_epochs
 
     def _numbers(self, frame: pd.DataFrame) -> Tensor:
         return torch.tensor(frame.select_dtypes("number").to_numpy(np.float32))
@@ -74,7 +74,7 @@ class TabMPeer:
         weights, averages = ([p.detach() for p in n.parameters()] for n in (network, average))
         optimizer = torch.optim.AdamW(network.parameters(), 2e-3, weight_decay=3e-4, fused=True)
         self.history_, step = [], 0
-        while len(self.history_) < _MAX_EPOCHS:
+        while len(self.history_) < self.max_epochs:
             for rows in torch.randperm(len(y), device=y.device).split(
                 choose_batch_size(None, len(y))
             ):
