@@ -19,6 +19,7 @@ from torchhdr.core.checks import (
     check_positive,
     check_shares,
 )
+from torchhdr.core.chunks import map_rows, rows_in_cache
 from torchhdr.core.fitted import FixedDtypeModule, StatefulModule, fitting
 
 IntervalMethod = Literal["empirical", "classical", "smp"]
@@ -105,11 +106,11 @@ class GaussianSMPHead(FixedDtypeModule, StatefulModule):
             targets = targets - centre
             penalty = self.penalty
             if isinstance(penalty, str):
-                penalty = _choose_penalty(x[:, penalized > 0], targets, self.fit_intercept)
+                penalty = _choose_penalty(x[:, : int(penalized.sum())], targets, self.fit_intercept)
 
             whitening = Whitening.of(x, penalty * penalized)
             white = x @ whitening.basis
-            white_fit, leverage = white.T @ targets, white.square().sum(1, keepdim=True)
+            white_fit, leverage = white.T @ targets, white.norm(dim=1, keepdim=True).square()
             residual, freedom = targets - white @ white_fit, len(x) - float(leverage.sum())
             if self.noise is None and freedom < _TINY * len(x):
                 raise ValueError(
@@ -132,15 +133,19 @@ class GaussianSMPHead(FixedDtypeModule, StatefulModule):
         """Give SMP's mean, its scale over the noise, and ``1 + h``; each has a row's targets."""
         check_fitted(self, self.n_rows > 0)
         x = self.inputs(features)
+        columns = map_rows(self._moments_side_by_side, x, rows_in_cache(x))
+        parts = torch.broadcast_tensors(columns[:, 2:], columns[:, :1], columns[:, 1:2])
+        mean, scale, widening = (t.reshape(x.shape[0], *self.fitted_noise.shape) for t in parts)
+        return mean, scale, widening
+
+    def _moments_side_by_side(self, x: Tensor) -> Tensor:
         white = x @ self.factor
         widening = 1 + white.square().sum(1, keepdim=True)
         response = (white @ self.factor.T) * self.penalized
         score_penalty = self.fitted_penalty / (self.n_rows + 1)
         damping = 1 + score_penalty * response.square().sum(1, keepdim=True)
         mean = (x - score_penalty * widening / damping * response) @ self.coefficients
-        shape = (x.shape[0], *self.fitted_noise.shape)
-        mean, scale, widening = torch.broadcast_tensors(mean, widening / damping.sqrt(), widening)
-        return mean.reshape(shape), scale.reshape(shape), widening.reshape(shape)
+        return torch.cat([widening / damping.sqrt(), widening, mean], 1)
 
     def forward(self, features: Tensor) -> Normal | StudentT:
         mean, scale, _ = self._moments(features)
@@ -181,13 +186,14 @@ def _choose_penalty(x: Tensor, y: Tensor, centre: bool) -> float:
     """Minimize the exact leave-one-out error, over a grid that one decomposition serves."""
     x = x - x.mean(0) * centre
     variances, axes = torch.linalg.eigh(x.T @ x)
-    unit, rotated = float(variances.mean()) or 1.0, x @ axes
+    unit = float(variances.mean()) or 1.0
     penalties = unit * torch.logspace(-8, 3, 34).to(x)
     inverse = 1 / (variances.clamp(min=0) + penalties[:, None])  # (n_penalties, n_features)
     y = y / y.square().mean(0).sqrt().clamp(min=1e-300)
-    coefficients = inverse[:, :, None] * (rotated.T @ y)
+    coefficients = inverse[:, :, None] * (axes.T @ (x.T @ y))
     totals = torch.zeros_like(penalties)
-    for rows, targets in zip(rotated.split(4096), y.split(4096), strict=True):
+    for rows, targets in zip(x.split(4096), y.split(4096), strict=True):
+        rows = rows @ axes
         spare = (1 - centre / len(x) - inverse @ rows.square().T).clamp(min=1e-12)
         totals += ((targets - rows @ coefficients) / spare[..., None]).square().sum((1, 2))
     # With more features than rows, some must be left over to estimate the noise from.

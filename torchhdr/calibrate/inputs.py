@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.checks import as_floats, check_no_infinity, check_training_rows, check_width
+from torchhdr.core.chunks import map_rows, rows_in_cache
 from torchhdr.core.design import columns_to_flag
 from torchhdr.core.fitted import FixedDtypeModule
 from torchhdr.core.scaling import observed_moments
@@ -32,12 +33,13 @@ class LinearInputs(FixedDtypeModule):
         inputs = cls()
         inputs.fill = observed_moments(x.double())[0]
         inputs.with_holes = columns_to_flag(x)
-        filled = inputs._complete(x)
+        filled = map_rows(inputs._complete, x, rows_in_cache(x))
         shift, scale = torch.zeros_like(filled[0]), torch.ones_like(filled[0])
-        if standardize:
-            shift = filled.mean(0) * fit_intercept
-            varies = (filled != (filled[0] if fit_intercept else 0)).any(0)
-            scale = torch.where(varies, (filled - shift).square().mean(0).sqrt(), 1.0)
+        if standardize and fit_intercept:
+            shift, scale = observed_moments(filled)
+        elif standardize:
+            scale = filled.square().mean(0).sqrt()
+            scale = torch.where(scale > 0, scale, 1.0)
         # The column of ones is a column of zeros, shifted.
         inputs.shift = torch.cat([shift, -shift.new_ones(int(fit_intercept))])
         inputs.scale = torch.cat([scale, scale.new_ones(int(fit_intercept))])
@@ -55,6 +57,9 @@ class LinearInputs(FixedDtypeModule):
                 f"features must have shape (n_rows, n_features); got {tuple(x.shape)}."
             )
         check_no_infinity(x)
+        return map_rows(self._scale, x, rows_in_cache(x))
+
+    def _scale(self, x: Tensor) -> Tensor:
         filled = self._complete(x)
         padded = torch.nn.functional.pad(filled, (0, len(self.shift) - filled.shape[1]))
         return (padded - self.shift) / self.scale

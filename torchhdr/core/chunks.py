@@ -5,6 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+_CACHED_NUMBERS = 2**17
+
+
+def rows_in_cache(x: Tensor) -> int:
+    """Say how many rows of ``x`` to pass over at once: a CPU is quickest within its cache."""
+    return max(1, _CACHED_NUMBERS * (1 if x.is_cpu else 64) // max(1, x.shape[1:].numel()))
+
 
 def split_rows(x: Tensor, size: int) -> tuple[Tensor, ...]:
     """Cut ``x`` into chunks of this many rows, or of one. A tracer gets it whole."""

@@ -5,6 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from torchhdr.core.chunks import rows_in_cache
 from torchhdr.core.fitted import FittedModule
 from torchhdr.core.interpolation import count_below
 
@@ -14,12 +15,19 @@ _LARGEST_SCORE = 3.5
 
 def observed_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """Give each column's mean and standard deviation; 0 and 1 where they are undefined."""
-    precise = x.double()
+    chunks = x.split(rows_in_cache(x))
+    lows, highs, sums, counts = map(torch.stack, zip(*map(_summarize, chunks), strict=True))
     # Rounding must not move the mean of a constant, which would then seem to vary.
-    low, high = precise.nan_to_num(torch.inf).amin(0), precise.nan_to_num(-torch.inf).amax(0)
-    mean = precise.nanmean(0).clamp(low, high).nan_to_num(0.0)
-    deviation = (precise - mean).square().nanmean(0).sqrt().to(x.dtype)
+    mean = (sums.sum(0) / counts.sum(0)).clamp(lows.amin(0), highs.amax(0)).nan_to_num(0.0)
+    squares = torch.stack([(rows.double() - mean).square().nansum(0) for rows in chunks])
+    deviation = (squares.sum(0) / counts.sum(0)).sqrt().to(x.dtype)
     return mean.to(x.dtype), torch.where(deviation > 0, deviation, 1.0)
+
+
+def _summarize(rows: Tensor) -> tuple[Tensor, ...]:
+    rows = rows.double()
+    low, high = rows.nan_to_num(torch.inf).amin(0), rows.nan_to_num(-torch.inf).amax(0)
+    return low, high, rows.nansum(0), (~rows.isnan()).sum(0)
 
 
 def standardized(x: Tensor) -> Tensor:
