@@ -9,23 +9,44 @@ import re
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import islice, pairwise
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import charset_normalizer
 import pandas as pd
 
-from torchhdr.core.schema import MISSING_NUMBERS, MISSING_TEXT
+from torchhdr.core.schema import check_distinct
+from torchhdr.tables.cells import is_hole
+
+# No cell holds these two, so they part cells and rows without any need for quotes.
+GAP, ROW_END = "\0", "\r"
+_DIALECT = {"sep": GAP, "lineterminator": ROW_END, "quoting": csv.QUOTE_NONE}
+_DIALECT |= {"skip_blank_lines": False, "keep_default_na": False}
 
 _SEPARATORS = ",;\t|"
 _N_SAMPLED_ROWS = 200
 _FEW_ROWS = 5
 _TOTALS = ("total", "totals", "grand total", "sum")
+_FILLED = re.compile(rf"[^\s{GAP}]")
 _DIGIT = re.compile(r"\d")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 
-Rows = dict[int, list[str]]  # by line number
+Rows = dict[int, str]  # by line number, with GAP between cells
+
+
+class Grid(NamedTuple):
+    """A table's cells as they were typed, in one text: a string each would be slow and large."""
+
+    positions: dict[str, int]  # by name
+    content: bytes | bytearray  # a line of positions, then the rows
+
+    def read(self, names: Collection[str], **options: Any) -> pd.DataFrame:
+        """Give these columns, listed in the table's order, as ``pandas.read_csv`` reads them."""
+        options |= {"usecols": [self.positions[name] for name in names], **_DIALECT}
+        frame = pd.read_csv(io.BytesIO(self.content), **options) if names else pd.DataFrame()
+        return frame.set_axis(list(names), axis=1)
 
 
 def _unzip(content: bytes) -> bytes:
@@ -54,29 +75,43 @@ def read_text_rows(path: Path, separator: str | None) -> tuple[Rows, str]:
     decoded = charset_normalizer.from_bytes(
         content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0, enable_fallback=True
     ).best()
-    text = "\0" if decoded is None else str(decoded)
-    if "\0" in text:
+    text = GAP if decoded is None else str(decoded)
+    if GAP in text:
         raise ValueError(f"{path} is not a table: expected CSV text, .parquet or .xlsx.")
+    text = text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     separator = separator or max(_SEPARATORS, key=lambda option: _regularity(text, option))
     if len(separator) != 1:
         raise ValueError(f"separator must be one character; got {separator!r}.")
-    lines = io.StringIO(text.rstrip("\x1a") + "\n\0", newline=None)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    return _split_rows(text, separator, path), separator
+
+
+def _split_rows(text: str, separator: str, path: Path) -> Rows:
+    lines = [*text.replace(separator, GAP).split("\n"), "\uffff"]
+    # The reader is slow, and is not needed beyond the last quote, padding or overlong line.
+    marks = ['"', f"{separator} ", "\n "] if " " in text else ['"']
+    n_needed = text.count("\n", 0, max(map(text.rfind, marks)) + 1) + 1
+    if max(map(len, lines)) > csv.field_size_limit():
+        n_needed = len(lines)
+    typed = (line.replace(GAP, separator) + "\n" for line in lines)
+    reader = csv.reader(typed, delimiter=separator, skipinitialspace=True)
     rows: Rows = {}
     try:
-        for row in reader:
-            rows[reader.line_num] = row or [""]
+        for cells in reader:
+            rows[reader.line_num] = GAP.join(cells)
+            if reader.line_num >= n_needed:
+                break
     except csv.Error as error:
         raise ValueError(f"Line {reader.line_num} of {path} cannot be read: {error}.") from error
+    rows.update(enumerate(lines[reader.line_num :], reader.line_num + 1))
     # An unclosed quote swallows the rest of the file, and with it the mark put at its end.
-    if rows.popitem()[1] != ["\0"]:
+    if rows.popitem()[1] != lines[-1]:
         raise ValueError(f"A quote opens after line {max(rows, default=0)} of {path}, unclosed.")
-    return rows, separator
+    return rows
 
 
 def _regularity(text: str, separator: str) -> tuple[int, int]:
     """Count the rows that share the commonest width above one, then that width."""
-    sample = io.StringIO(text[: csv.field_size_limit()], newline=None)
+    sample = io.StringIO(text[: csv.field_size_limit()])
     rows = islice(csv.reader(sample, delimiter=separator, skipinitialspace=True), _N_SAMPLED_ROWS)
     widths = Counter(len(row) for row in rows if row)
     n_unsplit = widths.pop(1, 0)
@@ -92,79 +127,87 @@ def read_excel_rows(path: Path) -> Rows:
         sheet = pd.read_excel(path, header=None, dtype=object, na_filter=False, engine="calamine")
     except CalamineError as error:
         raise ValueError(f"{path} cannot be read as a workbook: {error}.") from error
-    return dict(enumerate(sheet.fillna("").astype(str).to_numpy().tolist(), start=1))
+    cells = sheet.fillna("").astype(str).replace(r"[\x00\r]", "", regex=True)
+    return dict(enumerate(map(GAP.join, cells.to_numpy().tolist()), start=1))
 
 
-def split_header(rows: Rows, header: bool | None, *, keep_empty: bool) -> pd.DataFrame:
+def split_header(rows: Rows, header: bool | None, *, keep_empty: bool) -> Grid:
     """Drop title rows and empty unnamed columns, and give the cells under their names.
 
     ``keep_empty`` keeps rows whose cells are all there but empty, except at the end.
+    ``rows`` is used up.
     """
-    all_rows, rows = rows, {line: row for line, row in rows.items() if "".join(row).strip()}
+    while rows and not _FILLED.search(rows[next(reversed(rows))]):
+        rows.popitem()
     if not rows:
         raise ValueError("The table is empty.")
-    sample = list(islice(rows.items(), _N_SAMPLED_ROWS))
+    filled = ((line, row.split(GAP)) for line, row in rows.items() if _FILLED.search(row))
+    sample = list(islice(filled, _N_SAMPLED_ROWS))
     header_line, names = sample[0 if header is False else _find_header([r for _, r in sample])]
     names = [name.strip() for name in names]
     if header is False:
         names, header_line = [f"column_{i + 1}" if n else "" for i, n in enumerate(names)], 0
     elif header is None:
         _check_not_data(names, header_line)
+    *_, header_row = (rows.pop(line, None) for line in range(header_line + 1))
 
-    body = {line: row for line, row in rows.items() if line > header_line}
-    n_named = max(i for i, name in enumerate(names) if name) + 1
-    for line, row in body.items():
-        if len(row) < n_named or (len(row) > len(names) and "".join(row[len(names) :]).strip()):
-            raise ValueError(
-                f"Line {line} has {len(row)} cells, but the header has {len(names)}: "
-                f"it starts with {row[0]!r}. Mend or delete that line, or give the separator."
-            )
-    if keep_empty:
-        last = max(rows)
-        body = {
-            line: row
-            for line, row in all_rows.items()
-            if header_line < line <= last and len(row) >= n_named
-        }
-    _check_not_notes(list(body.items()))
+    _even_out(rows, names, keep_empty=keep_empty)
+    _check_not_notes(rows)
     # Joining two exports leaves the header again among the rows.
-    kept = [row for row in body.values() if row[0].strip() != names[0] or row != rows[header_line]]
-    cells = pd.DataFrame(kept, dtype=object).reindex(columns=range(len(names)))
-    used = [i for i, name in enumerate(names) if name or "".join(cells[i].dropna()).strip()]
-    return cells[used].set_axis([names[i] or f"column_{i + 1}" for i in used], axis=1)
+    body = [row for row in rows.values() if row != header_row]
+    content = ROW_END.join([GAP.join(map(str, range(len(names)))), *body, ""]).encode()
+    unnamed = {f"column_{i + 1}": i for i, name in enumerate(names) if not name}
+    for name, cells in Grid(unnamed, content).read(unnamed, dtype=object).items():
+        names[unnamed[name]] = name if "".join(cells.to_numpy()).strip() else ""
+    check_distinct(filter(None, names))
+    return Grid({name: i for i, name in enumerate(names) if name}, content)
+
+
+def _even_out(rows: Rows, names: list[str], *, keep_empty: bool) -> None:
+    """Give each row as many cells as there are names, or drop it if it is empty."""
+    width, n_named = len(names), max(i for i, name in enumerate(names) if name) + 1
+    # A row that starts with a visible character is not empty.
+    odd = [n for n, row in rows.items() if row.count(GAP) != width - 1 or not "!" <= row < "~"]
+    for line in odd:
+        cells, filled = rows[line].split(GAP), _FILLED.search(rows[line])
+        if filled and (len(cells) < n_named or "".join(cells[width:]).strip()):
+            raise ValueError(
+                f"Line {line} has {len(cells)} cells, but the header has {width}: "
+                f"it starts with {cells[0]!r}. Mend or delete that line, or give the separator."
+            )
+        rows[line] = GAP.join(cells[:width]) + GAP * (width - len(cells))
+        if not (filled or (keep_empty and len(cells) >= n_named)):
+            del rows[line]
 
 
 def _find_header(rows: list[list[str]]) -> int:
     """Find the first row that fills nearly all the columns in use; a title fills few."""
-    filled = [{i for i, cell in enumerate(row) if cell.strip()} for row in rows]
     width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
-    used = set().union(*(c for c, row in zip(filled, rows, strict=True) if len(row) == width))
+    columns = zip(*(row for row in rows if len(row) == width), strict=True)
+    used = {i for i, cells in enumerate(columns) if "".join(cells).strip()}
+    filled = ({i for i, cell in enumerate(row) if cell.strip()} for row in rows)
     # An index column has no name.
     enough = (i for i, cells in enumerate(filled) if len(used - cells - {0}) <= len(used) // 4)
     first = next(enough, 0)
     return next((i for i in range(first, len(rows)) if len(rows[i]) <= width + 1), first)
 
 
-def _check_not_notes(body: list[tuple[int, list[str]]]) -> None:
+def _check_not_notes(rows: Rows) -> None:
     """Raise on a first row of units or a last row of totals, which would pass for data."""
-    if len(body) <= _FEW_ROWS:
+    if len(rows) <= _FEW_ROWS:
         return
-    (first_line, first), (last_line, last) = body[0], body[-1]
-    columns = list(zip(*(row for _, row in body[1:-1][:_N_SAMPLED_ROWS]), strict=False))
-    above_numbers = [
-        cell.strip()
-        for cell, below in zip(first, columns, strict=False)
-        if any(below) and all(_DIGIT.search(value) for value in below if not _is_hole(value))
-    ]
-    if not any(map(_DIGIT.search, first)) and not all(map(_is_hole, above_numbers)):
+    first_line, last_line = next(iter(rows)), next(reversed(rows))
+    first, last = rows[first_line].split(GAP), rows[last_line].split(GAP)
+    between = islice(rows.values(), 1, min(len(rows) - 1, _N_SAMPLED_ROWS + 1))
+    columns = list(zip(*(row.split(GAP) for row in between), strict=True))
+    if not _DIGIT.search(rows[first_line]) and any(
+        not is_hole(cell) and any(below) and all(_DIGIT.search(c) or is_hole(c) for c in below)
+        for cell, below in zip(first, columns, strict=True)
+    ):
         raise ValueError(f"Line {first_line} holds units or notes above numbers. Delete it.")
     label = next((cell.strip() for cell in last if cell.strip()), "")
     if label.lower().rstrip(":") in _TOTALS and not any(label in column for column in columns):
         raise ValueError(f"Line {last_line} is a row of totals ({label!r}). Delete it.")
-
-
-def _is_hole(cell: str) -> bool:
-    return cell.strip().lower() in MISSING_TEXT + MISSING_NUMBERS
 
 
 def _check_not_data(names: list[str], line: int) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from torchhdr.core.files import StrPath
+from torchhdr.tables.cells import marked_numbers
 
 _CELLS_PER_CHUNK = 2**22
 _N_MIXED_GROUPS = 16
@@ -29,8 +30,7 @@ class ParquetTable:
 
     def __init__(self, path: StrPath, missing: Collection[str] = ()) -> None:
         self.path = path
-        numbers = pd.to_numeric(pd.Series(list(missing), dtype=object), errors="coerce").dropna()
-        self._missing = [*missing, *numbers]
+        self._missing = [*missing, *marked_numbers(missing)]
         import pyarrow.dataset
 
         try:

@@ -4,13 +4,15 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from torchhdr.core.checks import check_choice
 from torchhdr.core.files import StrPath
-from torchhdr.core.schema import Column, Schema, check_distinct
+from torchhdr.core.schema import Schema
 from torchhdr.tables.cells import Cells
-from torchhdr.tables.grid import read_excel_rows, read_text_rows, split_header
+from torchhdr.tables.columns import split_columns
+from torchhdr.tables.grid import Grid, read_excel_rows, read_text_rows, split_header
 from torchhdr.tables.parquet import ParquetTable, is_parquet
 
 _EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -35,11 +37,12 @@ class ReadOptions(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A table, and how its file spelled it; Parquet has no spelling, and so no cells."""
+    """A table, and how its file spelled it; Parquet has no spelling, and so no grid."""
 
     frame: pd.DataFrame
-    cells: list[Cells]
-    separator: str
+    grid: Grid | None = None
+    columns: Collection[Cells] = ()
+    separator: str = ","
 
 
 def read_table(
@@ -81,21 +84,23 @@ def read_source(path: StrPath, options: ReadOptions, *, keep_empty: bool = False
         check_choice("decimal", decimal, (".", ","))
     markers = options.markers
     if is_parquet(path):
-        return Source(ParquetTable(path, markers).read(), [], ",")
+        return Source(ParquetTable(path, markers).read())
     if path.suffix.lower() in _EXCEL:
         rows, decimal = read_excel_rows(path), decimal or "."
     else:
         rows, separator = read_text_rows(path, separator)
     grid = split_header(rows, header, keep_empty=keep_empty)
-    check_distinct(grid.columns)
-    columns = [Cells(name, grid[name], markers) for name in grid.columns]
+    del rows
     known = {column.name: column for column in schema.features} if schema and schema.named else {}
+    labels = [name for name, column in known.items() if not Cells(name, column.levels).decimals]
+    as_text = {name for name in grid.positions if name in text}.union(labels)
+    columns = split_columns(grid, markers, as_text)
     # Columns that read one way only tell how to read the others.
     marks = {c.decimals[0] for c in columns if len(c.decimals) == 1 and c.name not in text}
 
-    def read(cells: Cells) -> pd.Series:
+    def read(cells: Cells) -> pd.Series | np.ndarray:
         column = known.get(cells.name)
-        if cells.name in text or (column and _holds_text(column)):
+        if cells.name in as_text:
             return cells.as_text(keep_na=column is not None and "NA" in column.levels)
         if len(cells.decimals) == 1:
             return cells.as_numbers(cells.decimals[0])
@@ -106,11 +111,7 @@ def read_source(path: StrPath, options: ReadOptions, *, keep_empty: bool = False
         return cells.as_text() if dates is None else dates
 
     frame = pd.DataFrame({cells.name: read(cells) for cells in columns})
-    return Source(frame, columns, separator or ",")
-
-
-def _holds_text(column: Column) -> bool:
-    return bool(column.levels) and not Cells(column.name, pd.Series(column.levels), ()).decimals
+    return Source(frame, grid, columns, separator or ",")
 
 
 def _settle_decimal(cells: Cells, marks: set[str], separator: str | None) -> str:

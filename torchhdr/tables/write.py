@@ -32,11 +32,11 @@ def to_csv_text(frame: pd.DataFrame, separator: str = ",", numeric: Collection[s
 
 def fill_source(source: Source, filled: pd.DataFrame) -> str:
     """Format a table with its holes filled, and every other cell as it was typed."""
-    if not source.cells:
+    if source.grid is None:
         return to_csv_text(filled)
-    texts = {}
-    for cells in source.cells:
+    texts = source.grid.read(list(source.grid.positions), dtype=object)
+    for cells in source.columns:
         holes = source.frame[cells.name].isna() & filled[cells.name].notna()
-        texts[cells.name] = cells.texts.mask(holes, cells.write(filled[cells.name][holes]))
+        texts[cells.name] = texts[cells.name].mask(holes, cells.write(filled[cells.name][holes]))
     numeric = source.frame.select_dtypes("number").columns
-    return to_csv_text(pd.DataFrame(texts), source.separator, numeric)
+    return to_csv_text(texts, source.separator, numeric)
