@@ -120,3 +120,13 @@ def test_impute_recovers_high_values_that_hid_themselves(method):
 def test_impute_refuses_columns_that_it_cannot_correct(capsys, options, message):
     assert run(f"impute trees.csv {options}") == 1
     assert message in capsys.readouterr().err
+
+
+def test_impute_invents_nothing_for_an_empty_column(capsys):
+    FRAME.assign(unknown=None).to_csv("new.csv", index=False)
+    assert run("impute new.csv --method low-rank") == 0
+    written, report = capsys.readouterr()
+    left = pd.read_csv(io.StringIO(written)).isna().sum()
+    assert left.unknown == len(FRAME)
+    assert left.drop("unknown").sum() == 0
+    assert "unknown" in report

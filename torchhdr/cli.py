@@ -154,14 +154,14 @@ def _impute(options: argparse.Namespace) -> None:
     settings = _fitting_options(options) | ({"mnar_columns": options.mnar} if options.mnar else {})
     source = _read(options, keep_empty=True)
     imputer = getattr(torchhdr, _IMPUTERS[method])(**settings).set_output(transform="pandas")
-    filled = imputer.fit_transform(source.frame)
+    holes = source.frame.isna()
+    # An imputer puts 0 in a column without values, which in a file would pass for an estimate.
+    filled = imputer.fit_transform(source.frame).mask(holes & holes.all())
     _write(options, fill_source(source, filled))
-    holes, left = source.frame.isna(), filled.isna()
+    left = filled.isna()
     print(f"filled {(holes & ~left).sum().sum():,} cells", file=sys.stderr)
-    if len(names := holes.columns[holes.all()]):
-        print(f"filled with 0, having no values: {', '.join(names)}", file=sys.stderr)
     if len(names := left.columns[left.any()]):
-        print(f"left unfilled, being identifiers: {', '.join(names)}", file=sys.stderr)
+        print(f"left unfilled, being empty or identifiers: {', '.join(names)}", file=sys.stderr)
 
 
 def _write(options: argparse.Namespace, text: str) -> None:

@@ -7,6 +7,7 @@ import pytest
 
 from torchhdr import read_table
 from torchhdr.tables.infer import infer_schema
+from torchhdr.tables.target import looks_like_classes
 from torchhdr.tables.write import to_csv_text
 
 CLEAN = """city,price,rooms,sold
@@ -39,6 +40,8 @@ VARIANTS = {
     "padded": CLEAN.replace(",,", ", ? ,").replace(",3,", ", 3 ,").encode(),
     "currency": CLEAN.replace("1234.5", '"$1,234.50"').replace("-0.25", "($0.25)").encode(),
     "pasted": CLEAN.replace("s, 5e", "s,\u00a05e").replace("1234", "１２３４").encode(),
+    "minus behind": CLEAN.replace("-0.25", "0.25-").encode(),
+    "header again, wider": CLEAN.replace("Nîmes", "city,price,rooms,sold,\nNîmes").encode(),
     "header again": CLEAN.replace("Nîmes", "city,price,rooms,sold\nNîmes").encode(),
 }
 
@@ -151,3 +154,66 @@ def test_booleans_match_however_they_are_spelled(read):
     assert schema.columns[0].levels == ("False", "True")
     for table in (read("a,b\ntrue,y\n", schema=schema), pd.DataFrame({"a": [1], "b": [" y"]})):
         assert schema.encode(table).tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize("first", ["7", "0.5", "0,5"])
+@pytest.mark.parametrize(
+    ("last", "value"),
+    [
+        *[(text, text) for text in ("01234", "-01", "1234567890123456", "Infinity", "1e", "True")],
+        *[(hole, np.nan) for hole in ("", "NA", "nUlL", " ? ", "-200")],
+        *[("1e-05", 1e-5), (" 12 ", 12), ("1 200", 1200), ("$3", 3), ("50%", 0.5), ("inf", np.inf)],
+    ],
+)
+def test_a_cell_far_down_counts_like_any_other(read, first, last, value):
+    frame = read("size;n\n" + f"large;{first}\n" * 300 + f"large;{last}\n", missing=[-200])
+    top = first if isinstance(value, str) else float(first.replace(",", "."))
+    np.testing.assert_equal(frame.n.iloc[[0, -1]].tolist(), [top, value])
+
+
+def test_a_cell_far_down_settles_the_decimal_mark(read):
+    start = "a;b\n" + "1.234;x\n" * 300
+    assert read(start + "0.5;x\n").a[0] == 1.234
+    assert read(start + "0,5;x\n").a[0] == 1234
+
+
+@pytest.mark.parametrize("decimal", ".,")
+def test_floats_come_back_to_the_last_bit(read, decimal):
+    x = np.random.default_rng(0).normal(size=(500, 3)) * [1, 1e-9, 1e9]
+    frame = pd.DataFrame(x, columns=list("abc"))
+    assert read(frame.to_csv(index=False, sep=";", decimal=decimal)).equals(frame)
+
+
+def test_lines_are_counted_across_a_cell_of_several(read):
+    content = 'a,b\n"x\r\ny ""z""",1\nw,2\n'
+    assert read(content).a.tolist() == ['x\ny "z"', "w"]
+    with pytest.raises(ValueError, match="Line 5 has 1 cells"):
+        read(content + "v\n")
+
+
+def test_no_header_and_a_hole_in_the_first_cell(read):
+    assert read(",1\n2,3\n", header=False).fillna(0).to_numpy().tolist() == [[0, 1], [2, 3]]
+
+
+def test_a_cover_note_is_passed_over(tmp_path):
+    with pd.ExcelWriter(tmp_path / "table.xlsx") as book:
+        pd.DataFrame({"Read me": ["Exported today"]}).to_excel(book, sheet_name="a", index=False)
+        EXPECTED.to_excel(book, sheet_name="b", index=False)
+    assert_expected(read_table(tmp_path / "table.xlsx"))
+
+
+def test_schema_applies_to_names_in_another_case(read):
+    schema = infer_schema(read("size,sold\n1.50,31/01/2024\nXL,30/01/2024\n"))
+    frame = read("SIZE,Sold\n1.50,31/01/2024\n", schema=schema)
+    assert frame.iloc[0].tolist() == ["1.50", pd.Timestamp("2024-01-31")]
+
+
+@pytest.mark.parametrize("n_rows", [200, 20_000])
+def test_counts_are_not_taken_for_classes(n_rows):
+    generator = np.random.default_rng(0)
+    for counts in (generator.poisson(4, n_rows), generator.geometric(0.5, n_rows) - 1):
+        with pytest.raises(ValueError, match="counts or classes"):
+            looks_like_classes(pd.Series(counts))
+    assert looks_like_classes(pd.Series(generator.integers(0, 13, n_rows)))
+    uneven = generator.choice(6, n_rows, p=[0.3, 0.4, 0.01, 0.2, 0.04, 0.05])
+    assert looks_like_classes(pd.Series(uneven))

@@ -4,6 +4,7 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,7 @@ from torchhdr.core.schema import MISSING_NUMBERS, MISSING_TEXT
 HOLES = frozenset(MISSING_TEXT + MISSING_NUMBERS)
 
 _CURRENCY = re.compile(r"^([+-]?)[$€£¥]\s?|\s?[$€£¥]$")
+_NEGATIVE = re.compile(r"^\((.+)\)$|^(.*[.,]\d+)-$")  # as in accounts; 5- may be a grade
 _THOUSANDS = {".": " '’,", ",": " '’."}  # by decimal mark
 _NUMBERS = {
     mark: re.compile(
@@ -41,10 +43,10 @@ def marked_numbers(missing: Collection[str]) -> list[float]:
 
 
 def _bare_number(value: str) -> str:
-    """Drop a currency sign, and write the rest in ASCII, with a minus for parentheses."""
-    if value.isascii() and "$" not in value and "(" not in value:
+    """Drop a currency sign, and write the rest in ASCII, with any minus in front."""
+    if value.isascii() and "$" not in value and value[-1] not in ")-":
         return value
-    value = re.sub(r"^\((.+)\)$", r"-\1", unicodedata.normalize("NFKC", value).replace("−", "-"))
+    value = _NEGATIVE.sub(r"-\1\2", unicodedata.normalize("NFKC", value).replace("−", "-"))
     return _CURRENCY.sub(r"\1", value)
 
 
@@ -132,14 +134,12 @@ class Cells:
         short_years = [
             mark.join(["%d", "%m", "%y"] if day_first else ["%m", "%d", "%y"]) for mark in "/-."
         ]
+        iso = "%Y-%m-%d" if len(example) <= 10 else "%Y-%m-%d %H:%M:%S"
         for form in filter(None, ["ISO8601", guessed, *short_years, "%d-%b-%y"]):
-            try:
+            with suppress(ValueError):
                 dates = pd.to_datetime(values, format=form, utc=True, cache=False)
-            except ValueError:
-                continue
-            iso = "%Y-%m-%d" if len(example) <= 10 else "%Y-%m-%d %H:%M:%S"
-            self.write = partial(_write_dates, form=iso if form == "ISO8601" else form)
-            return dates.dt.tz_localize(None)
+                self.write = partial(_write_dates, form=iso if form == "ISO8601" else form)
+                return dates.dt.tz_localize(None)
         return None
 
     def as_text(self, *, keep_na: bool = False) -> pd.Series:

@@ -10,6 +10,7 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection
+from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -120,11 +121,14 @@ def _regularity(text: str, separator: str) -> tuple[int, int]:
 
 
 def read_excel_rows(path: Path) -> Rows:
-    """Give the rows of the first sheet."""
+    """Give the rows of the first sheet that has several columns; a cover note has one."""
     from python_calamine import CalamineError
 
     try:
-        sheet = pd.read_excel(path, header=None, dtype=object, na_filter=False, engine="calamine")
+        with pd.ExcelFile(path, engine="calamine") as book:
+            read = partial(book.parse, header=None, dtype=object, na_filter=False)
+            wide = (sheet for sheet in map(read, book.sheet_names) if sheet.shape[1] > 1)
+            sheet = read(0) if (first := next(wide, None)) is None else first
     except CalamineError as error:
         raise ValueError(f"{path} cannot be read as a workbook: {error}.") from error
     cells = sheet.fillna("").astype(str).replace(r"[\x00\r]", "", regex=True)

@@ -56,7 +56,7 @@ def read_table(
     text: Collection[str] = (),
     schema: Schema | None = None,
 ) -> pd.DataFrame:
-    """Read CSV (also .gz, .bz2, .xz or .zip), Parquet, or the first sheet of a workbook.
+    """Read CSV (also .gz, .bz2, .xz or .zip), Parquet, or the first table in a workbook.
 
     Title rows, empty rows and padding are dropped, and each column becomes numbers, dates
     or text. Options left at None are inferred; where the file is ambiguous, the error names
@@ -90,10 +90,12 @@ def read_source(path: StrPath, options: ReadOptions, *, keep_empty: bool = False
     else:
         rows, separator = read_text_rows(path, separator)
     grid = split_header(rows, header, keep_empty=keep_empty)
-    del rows
-    known = {column.name: column for column in schema.features} if schema and schema.named else {}
-    labels = [name for name, column in known.items() if not Cells(name, column.levels).decimals]
-    as_text = {name for name in grid.positions if name in text}.union(labels)
+    del rows  # the largest thing in memory
+    features = schema.features if schema and schema.named else ()
+    fitted = {c.name.strip().casefold(): c for c in features} | {c.name: c for c in features}
+    known = {n: c for n in grid.positions if (c := fitted.get(n) or fitted.get(n.casefold()))}
+    labels = {name for name, column in known.items() if not Cells(name, column.levels).decimals}
+    as_text = labels | {name for name in grid.positions if name in text}
     columns = split_columns(grid, markers, as_text)
     # Columns that read one way only tell how to read the others.
     marks = {c.decimals[0] for c in columns if len(c.decimals) == 1 and c.name not in text}
@@ -107,7 +109,7 @@ def read_source(path: StrPath, options: ReadOptions, *, keep_empty: bool = False
         if cells.decimals:
             return cells.as_numbers(decimal or _settle_decimal(cells, marks, separator))
         # A column that the model will not read must not stop it by being ambiguous.
-        dates = None if known and column is None else cells.as_dates(day_first)
+        dates = None if features and column is None else cells.as_dates(day_first)
         return cells.as_text() if dates is None else dates
 
     frame = pd.DataFrame({cells.name: read(cells) for cells in columns})

@@ -24,15 +24,27 @@ def split_target(frame: pd.DataFrame, name: str) -> tuple[pd.DataFrame, pd.Serie
 
 
 def looks_like_classes(cells: pd.Series) -> bool:
-    """Take text, two values, or whole numbers from 0 or 1 up to 20 at most, for classes."""
+    """Take text, two values, or whole numbers from 0 or 1 up to 20 at most, for classes.
+
+    Raise if such numbers thin out as counts do, since classes in order of size do so too.
+    """
     values = cells.drop_duplicates()
     if values.dtype == "category" or values.dtype.kind == "b" or len(values) == 2:
         return True
     numbers = read_numbers(values)[0].dropna()
     if len(numbers) <= _LARGEST_CLASS_NUMBER and len(numbers) < len(values):
         return True
-    small = numbers.isin(range(_LARGEST_CLASS_NUMBER + 1)).all()
-    return bool(small and numbers.min() <= 1)
+    if not (numbers.isin(range(_LARGEST_CLASS_NUMBER + 1)).all() and numbers.min() <= 1):
+        return False
+    # Square roots of frequencies have the same sampling noise, whatever their size.
+    roots = np.sqrt(np.bincount(read_numbers(cells)[0].dropna().astype(int)))
+    tail = roots[roots.argmax() :]
+    if len(numbers) > 4 and tail[-1] < tail[0] / 2 and (tail[1:] < 1.25 * tail[:-1] + 2).all():
+        raise ValueError(
+            f"The target {cells.name!r} holds whole numbers up to {len(roots) - 1}, which may be "
+            "counts or classes. Give the task (--task regression or --task classification)."
+        )
+    return True
 
 
 @dataclass(frozen=True)
