@@ -8,6 +8,8 @@ from .calibrate.leverage import leverage_scores as leverage_scores
 from .calibrate.leverage import minimax_risk as minimax_risk
 from .calibrate.leverage import risk_lower_bound as risk_lower_bound
 from .calibrate.solver import smp_predict as smp_predict
+from .estimators.amf import AMFClassifier as AMFClassifier
+from .estimators.amf import AMFRegressor as AMFRegressor
 from .estimators.boosting import ProximalBoostingClassifier as ProximalBoostingClassifier
 from .estimators.boosting import ProximalBoostingRegressor as ProximalBoostingRegressor
 from .estimators.debiased import DebiasedSGDRegressor as DebiasedSGDRegressor
@@ -18,8 +20,6 @@ from .estimators.imputer import SinkhornImputer as SinkhornImputer
 from .estimators.interpolating import InterpolatingForestRegressor as InterpolatingForestRegressor
 from .estimators.low_rank import LowRankImputer as LowRankImputer
 from .estimators.low_rank import PPCAImputer as PPCAImputer
-from .estimators.mondrian import AMFClassifier as AMFClassifier
-from .estimators.mondrian import AMFRegressor as AMFRegressor
 from .estimators.mondrian import MondrianForestClassifier as MondrianForestClassifier
 from .estimators.mondrian import MondrianForestRegressor as MondrianForestRegressor
 from .estimators.newton import StochasticNewtonClassifier as StochasticNewtonClassifier

@@ -23,7 +23,9 @@ from torchhdr import (
     ProximalBoostingRegressor,
     TreeNetwork,
 )
+from torchhdr.estimators.inputs import draw_seed
 from torchhdr.forests.interpolating import KINDS
+from torchhdr.forests.stopping import hold_out
 
 FRAME, Y = mixed_frame(600)
 LABELS = np.array(["low", "mid", "top"])[classes(Y, 3)]
@@ -97,6 +99,39 @@ def test_rare_levels_do_not_leak_their_targets():
     frame = pd.DataFrame({"id": pd.Categorical(np.arange(600) // 2)})
     model = DeepForestRegressor(n_estimators=20, max_depth=2, max_levels=1).fit(frame, noise)
     assert model.oob_errors_[0] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("model", "claimed_error"),
+    [
+        (
+            ProximalBoostingRegressor("squared", validation_fraction=0.4),
+            lambda model: 2 * min(model.losses_),
+        ),
+        (DeepForestRegressor(n_estimators=10, max_depth=5), lambda model: min(model.oob_errors_)),
+    ],
+    ids=["boosting", "deep forest"],
+)
+def test_many_small_levels_do_not_make_noise_look_predictable(model, claimed_error):
+    generator = np.random.default_rng(0)
+    codes, noise = generator.integers(40, size=(1600, 12)), generator.normal(size=1600)
+    model = clone(model).set_params(categorical=range(12)).fit(codes, noise / noise.std())
+    assert claimed_error(model) > 0.93  # 1 in truth, less sampling error
+
+
+def test_targets_of_held_out_rows_do_not_order_the_levels():
+    model = ProximalBoostingRegressor(n_estimators=1, validation_fraction=0.3)
+    (held_out,) = hold_out(np.zeros(600), 0.3, draw_seed(model.random_state))
+    expected = model.fit(FRAME, Y).schema_
+    assert model.fit(FRAME, np.where(held_out, -100 * Y, Y)).schema_ == expected
+
+
+@pytest.mark.parametrize("options", [{"dtype": "category"}, {"dtype": "string"}, {"listed": True}])
+def test_stream_may_start_with_an_empty_category_alone(options):
+    model = AMFRegressor(categorical=["wood"] if "listed" in options else None)
+    model.partial_fit(pd.DataFrame({"wood": [np.nan]}, dtype=options.get("dtype")), [0.0])
+    woods = pd.DataFrame({"wood": 100 * ["oak", "elm"]})
+    assert_allclose(model.partial_fit(woods, 100 * [1, 5]).predict(woods[:2]), [1, 5], atol=0.1)
 
 
 def test_stream_may_start_with_one_row_that_lacks_levels_and_values(tmp_path):

@@ -1,3 +1,4 @@
+import copy
 import math
 from itertools import combinations
 
@@ -221,3 +222,13 @@ def test_a_damaged_spare_node_is_refused():
     state["feature"][forest.n_nodes.argmin(), -1] = 10**9
     with pytest.raises(ValueError, match="out of range"):
         AggregatedMondrianForest(4, 3, dirichlet=0.5).restore(state)
+
+
+def test_a_copy_drops_the_spare_room_and_learns_the_same():
+    forest = AggregatedMondrianForest(4, 3, dirichlet=0.5)
+    forest.learn(X, LABELS)
+    twin = copy.deepcopy(forest)
+    assert twin.nodes["left"].shape[1] == forest.n_nodes.max() < forest.nodes["left"].shape[1]
+    for model in (forest, twin):
+        model.learn(X + 0.1, LABELS)
+    assert_array_equal(twin.predict(X), forest.predict(X))

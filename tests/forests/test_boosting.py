@@ -99,6 +99,8 @@ def plain_loop(variant, rate, n_rounds):
         best = {i: np.quantile((Y - v)[leaf == i], 0.8, method="inverted_cdf") for i in set(leaf)}
         f, previous = v + (rate * np.array([best[i] for i in leaf]) if rate else step * fitted), f
         missed = r - fitted if variant == "residual" else 0.0
+        errors = [LOSSES["pinball"][2](Y, scores).mean() for scores in (previous, f)]
+        a = 1.0 if errors[1] > errors[0] else a
         a, before = (1 + math.sqrt(1 + 4 * a * a)) / 2, a
         v = f + (variant == "accelerated") * (before - 1) / a * (f - previous)
         history.append(f)
@@ -184,3 +186,11 @@ def test_exact_trees_do_not_depend_on_the_unit_of_a_column():
     model = ProximalBoostingRegressor("squared", max_bins=None, patience=None, **SIZES)
     expected = model.fit(X, Y).predict(NEW)
     assert_allclose(model.fit(X * 2.0**-40, Y).predict(NEW * 2.0**-40), expected)
+
+
+@pytest.mark.parametrize("name", ["squared", "absolute"])
+def test_momentum_does_not_diverge(name):
+    options = {"variant": "accelerated", "learning_rate": 0.5, "n_rounds": 300, "depth": 2}
+    forest, losses = boost(X, Y[:, None], loss=LOSSES[name][0], **options)
+    assert losses[-1] < 1.05 * min(losses) < 0.7 * losses[20]
+    assert LOSSES[name][2](Y, forest_scores(forest, X)[:, 0]).mean() == pytest.approx(min(losses))

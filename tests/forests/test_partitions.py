@@ -133,3 +133,13 @@ def test_forest_past_the_limit_is_refused_after_one_tree(monkeypatch):
     monkeypatch.setattr(partition, "MAX_BYTES", 10**6)
     with pytest.raises(ValueError, match=r"Use at most \d\d trees"):
         grow_interpolating_forest(X, Y[:, None], n_trees=100)
+
+
+def test_large_trees_are_grown_and_walked_as_small_ones_are():
+    generator = np.random.default_rng(0)
+    x, y = generator.normal(size=(20_000, 4)), generator.normal(size=(20_000, 2))
+    x[::7, 0] = np.nan
+    forest = grow_interpolating_forest(x, y, n_trees=2)
+    assert_allclose(values(forest, x), y, atol=1e-12)
+    expected = forest.base + forest.value[find_leaves(forest, x + 0.1)].sum(1)
+    assert_allclose(values(forest, x + 0.1), expected)

@@ -1,31 +1,23 @@
 """Proximal boosting as scikit-learn estimators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax
 
-from torchhdr.core.checks import (
-    check_choice,
-    check_counts,
-    check_positive,
-    check_shares,
-)
-from torchhdr.estimators.forest import ForestEstimator, target_matrix
+from torchhdr.core.checks import check_choice, check_counts, check_positive, check_shares
+from torchhdr.estimators.forest import ForestEstimator, Grown, order_levels, target_matrix
 from torchhdr.estimators.supervised import Classifier, Examples, Regressor
 from torchhdr.forests import losses
-from torchhdr.forests.boosting import VARIANTS, Boosted, Variant, boost
+from torchhdr.forests.boosting import VARIANTS, Variant, boost
 from torchhdr.forests.predict import forest_scores
+from torchhdr.forests.stopping import Validation, hold_out
 from torchhdr.trees.forest import Forest
 from torchhdr.trees.link import Link
 
 _LEARNING_RATES = {"plain": 0.1, "residual": 0.1, "accelerated": 0.01}
-_FEWEST_HELD_OUT = 20  # fewer rows would stop training at random
-_N_FOLDS = 5
 
 
 class _BoostingEstimator(ForestEstimator):
@@ -54,73 +46,40 @@ class _BoostingEstimator(ForestEstimator):
         if not self.line_search and self.learning_rate is not None:
             raise ValueError("Without line_search there is no learning_rate: set proximal_step.")
 
-    def _hold_out(self, strata: np.ndarray, seed: int) -> list[np.ndarray]:
-        """Choose the rows that judge: one set, or the folds of a small table, or none.
-
-        No stratum leaves training altogether.
-        """
-        if self.patience is None:
-            return []
-        order = np.lexsort([np.random.default_rng(seed).random(len(strata)), strata])
-        _, first, counts = np.unique(strata[order], return_index=True, return_counts=True)
-        place, size = order.argsort(), counts.repeat(counts)
-        ends = first + (self.validation_fraction * counts).astype(int)
-        held_out = place < ends.repeat(counts)[place]
-        if held_out.sum() >= _FEWEST_HELD_OUT:
-            return [held_out]
-        spare = size[place] > 1
-        if spare.sum() < 2 * _N_FOLDS:
-            return []
-        folds = ((place % _N_FOLDS == fold) & spare for fold in range(_N_FOLDS))
-        return [fold for fold in folds if fold.any()]
-
     def _boost(
         self,
         examples: Examples,
         y: np.ndarray,
+        strata: np.ndarray,
         loss: losses.Loss,
         seed: int,
-        n_rounds: int,
-        held_out: np.ndarray | None = None,
-        rows: np.ndarray | slice = slice(None),
-    ) -> Boosted:
+        link: Callable[[Validation, Forest], Link] = lambda *_: Link(),
+    ) -> Grown:
         rate = self.learning_rate or _LEARNING_RATES[self.variant]
-        return boost(
-            examples.x[rows],
-            y[rows],
-            None if examples.weight is None else examples.weight[rows],
+        run = partial(
+            boost,
             loss=loss,
             variant=self.variant,
             proximal_step=self.proximal_step,
             learning_rate=rate if self.line_search else None,
-            n_rounds=n_rounds,
             depth=self.max_depth,
             min_rows=self.min_samples_leaf,
             max_bins=self.max_bins,
-            held_out=held_out,
             patience=self.patience,
             seed=seed,
         )
 
-    def _boost_and_stop(
-        self,
-        examples: Examples,
-        y: np.ndarray,
-        loss: losses.Loss,
-        folds: list[np.ndarray],
-        seed: int,
-    ) -> tuple[Forest, dict[str, Any]]:
-        """Stop on the one held-out set, or train on all rows for the folds' best round."""
-        run = partial(self._boost, examples, y, loss, seed)
-        if len(folds) > 1:
-            curves = [run(self.n_estimators, fold).losses for fold in folds]
-            longest = max(map(len, curves))
-            padded = [np.pad(curve, (0, longest - len(curve)), "edge") for curve in curves]
-            history = np.mean(padded, 0).tolist()
-            forest = run(int(np.argmin(history)) + 1).forest
-        else:
-            forest, history = run(self.n_estimators, *folds)
-        return forest, {"n_estimators_": forest.n_trees // y.shape[1], "losses_": history}
+        def encode(held_out: np.ndarray | None) -> np.ndarray:
+            return order_levels(examples, held_out, seed=seed).x
+
+        folds = [] if self.patience is None else hold_out(strata, self.validation_fraction, seed)
+        validation = Validation(run, encode, y, examples.weight, folds)
+        forest, history = validation.run(self.n_estimators)
+        return Grown(
+            replace(forest, link=link(validation, forest)),
+            order_levels(examples, validation.held_out).schema,
+            {"n_estimators_": forest.n_trees // y.shape[1], "losses_": history},
+        )
 
 
 class ProximalBoostingRegressor(Regressor, _BoostingEstimator):
@@ -129,7 +88,8 @@ class ProximalBoostingRegressor(Regressor, _BoostingEstimator):
     Args:
         loss: "squared" for the mean, "absolute" for the median, "pinball" for a quantile.
         quantile: For "pinball"; if None, 0.5.
-        variant: "plain", "residual" or "accelerated".
+        variant: "plain"; "residual", which carries what a tree missed over to the next round;
+            or "accelerated", which adds momentum.
         proximal_step: Towards 0, this is gradient boosting. For "absolute" and "pinball", its
             unit is the target's median absolute deviation.
         line_search: Whether each leaf takes its best constant. If not, a tree counts with
@@ -177,7 +137,7 @@ class ProximalBoostingRegressor(Regressor, _BoostingEstimator):
         self.validation_fraction, self.categorical = validation_fraction, categorical
         self.random_state = random_state
 
-    def _grow(self, examples: Examples, seed: int) -> tuple[Forest, dict[str, Any]]:
+    def _grow(self, examples: Examples, seed: int) -> Grown:
         self._check_options()
         if self.quantile is not None and not (self.loss == "pinball" and 0 < self.quantile < 1):
             raise ValueError(
@@ -190,13 +150,14 @@ class ProximalBoostingRegressor(Regressor, _BoostingEstimator):
             "pinball": losses.Pinball(self.quantile or 0.5),
         }
         check_choice("loss", self.loss, choices)
-        folds = self._hold_out(np.zeros(len(examples.y)), seed)
-        return self._boost_and_stop(examples, examples.y, choices[self.loss], folds, seed)
+        strata = np.zeros(len(examples.y))
+        return self._boost(examples, examples.y, strata, choices[self.loss], seed)
 
 
 class ProximalBoostingClassifier(Classifier, _BoostingEstimator):
-    """Proximal boosting for classes; other arguments are as in the regressor.
+    """Proximal boosting for classes.
 
+    Other arguments, and the attributes, are as in :class:`ProximalBoostingRegressor`.
     More than two classes are each boosted against the rest. Their scores, and those of the
     hinge loss, become probabilities through a temperature fitted on the held-out rows.
 
@@ -229,7 +190,7 @@ class ProximalBoostingClassifier(Classifier, _BoostingEstimator):
         self.validation_fraction, self.categorical = validation_fraction, categorical
         self.random_state = random_state
 
-    def _grow(self, examples: Examples, seed: int) -> tuple[Forest, dict[str, Any]]:
+    def _grow(self, examples: Examples, seed: int) -> Grown:
         self._check_options()
         choices = {
             "logistic": losses.Logistic(),
@@ -237,42 +198,24 @@ class ProximalBoostingClassifier(Classifier, _BoostingEstimator):
             "exponential": losses.Exponential(),
         }
         check_choice("loss", self.loss, choices)
-        indicators, folds = target_matrix(examples), self._hold_out(examples.y[:, 0], seed)
+        indicators = target_matrix(examples)
         binary = indicators.shape[1] == 2
-        signs, loss = 2 * indicators[:, binary:] - 1, choices[self.loss]
-        forest, findings = self._boost_and_stop(examples, signs, loss, folds, seed)
-        if binary and self.loss != "hinge":
-            scale = 2.0 if self.loss == "exponential" else 1.0
-        else:
-            rows = np.any(folds, 0) if folds else np.ones(len(signs), bool)
-            scores = np.zeros(signs.shape)
-            if len(folds) > 1:  # the forest has seen every row, so others must score them
-                for fold in folds:
-                    n_rounds = findings["n_estimators_"]
-                    blind = self._boost(examples, signs, loss, seed, n_rounds, rows=~fold).forest
-                    scores[fold] = forest_scores(blind, examples.x[fold])
+        signs = 2 * indicators[:, binary:] - 1
+
+        def link(validation: Validation, forest: Forest) -> Link:
+            if binary and self.loss != "hinge":
+                scale = 2.0 if self.loss == "exponential" else 1.0
             else:
-                scores[rows] = forest_scores(forest, examples.x[rows])
-            weight = None if examples.weight is None else examples.weight[rows]
-            scale = _fit_scale(scores[rows], indicators[rows], weight)
-        link = Link("sigmoid" if binary else "softmax", scale, classifier=True)
-        return replace(forest, link=link), findings
+                scale = validation.fit_scale(forest)
+            return Link("sigmoid" if binary else "softmax", scale, classifier=True)
+
+        return self._boost(examples, signs, examples.y[:, 0], choices[self.loss], seed, link)
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """Give the raw scores: ``(n_rows,)`` for two classes, else ``(n_rows, n_classes)``."""
+        """Give the raw scores: ``(n_rows,)`` for two classes, else ``(n_rows, n_classes)``.
+
+        ``X`` is as in :meth:`fit`.
+        """
         x = self._encode(X)
         scores = forest_scores(self._levels()[0], x)
         return scores[:, 0] if scores.shape[1] == 1 else scores
-
-
-def _fit_scale(scores: np.ndarray, indicators: np.ndarray, weight: np.ndarray | None) -> float:
-    """Find the factor on the scores that gives the least log loss."""
-    logits = np.hstack([0 * scores, scores]) if scores.shape[1] == 1 else scores
-    # As in Platt's scaling, softened labels keep the factor finite when every row is right.
-    truth = (len(scores) * indicators + 1) / (len(scores) + indicators.shape[1])
-
-    def log_loss(log_scale: float) -> float:
-        by_row = (truth * log_softmax(np.exp(log_scale) * logits, 1)).sum(1)
-        return -float(np.average(by_row, weights=weight))
-
-    return float(np.exp(minimize_scalar(log_loss, bounds=(-5, 5), method="bounded").x))

@@ -1,15 +1,13 @@
 """Deep Forests as scikit-learn estimators."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from torchhdr.core.checks import check_counts
-from torchhdr.estimators.forest import ForestEstimator
+from torchhdr.estimators.forest import ForestEstimator, Grown, order_levels
 from torchhdr.estimators.supervised import Classifier, Examples, Regressor
 from torchhdr.forests.deep import grow_deep_forest
-from torchhdr.trees.forest import Cascade
 
 
 class _DeepForestEstimator(ForestEstimator):
@@ -26,22 +24,14 @@ class _DeepForestEstimator(ForestEstimator):
         categorical: Sequence[str | int] | None = None,
         random_state: int | np.random.RandomState | None = 0,
     ) -> None:
-        """Set the options.
-
-        Args:
-            n_estimators: The trees in each of a level's two forests.
-            max_levels: Growing stops sooner, at the first level that does not help.
-            max_depth: If None, there is no limit.
-            categorical: Names or positions of numeric columns that hold categories.
-            random_state: The same integer gives the same model, on any number of threads.
-        """
         self.n_estimators, self.max_levels, self.max_depth = n_estimators, max_levels, max_depth
         self.categorical, self.random_state = categorical, random_state
 
-    def _grow(self, examples: Examples, seed: int) -> tuple[Cascade, dict[str, Any]]:
+    def _grow(self, examples: Examples, seed: int) -> Grown:
         check_counts(
             n_estimators=self.n_estimators, max_levels=self.max_levels, max_depth=self.max_depth
         )
+        examples = order_levels(examples, seed=seed)
         cascade, errors = grow_deep_forest(
             examples.x,
             examples.y,
@@ -52,11 +42,19 @@ class _DeepForestEstimator(ForestEstimator):
             depth=self.max_depth,
             seed=seed,
         )
-        return cascade, {"n_levels_": len(cascade.levels), "oob_errors_": errors}
+        findings = {"n_levels_": len(cascade.levels), "oob_errors_": errors}
+        return Grown(cascade, examples.schema, findings)
 
 
 class DeepForestRegressor(Regressor, _DeepForestEstimator):
     """A cascade of forests, each level learning from the out-of-bag outputs of the one before.
+
+    Args:
+        n_estimators: The trees in each of a level's two forests.
+        max_levels: Growing stops sooner, at the first level that does not help.
+        max_depth: If None, there is no limit.
+        categorical: Names or positions of numeric columns that hold categories.
+        random_state: The same integer gives the same model, on any number of threads.
 
     Attributes:
         n_levels_: How many levels were kept.
@@ -68,4 +66,7 @@ class DeepForestRegressor(Regressor, _DeepForestEstimator):
 
 
 class DeepForestClassifier(Classifier, _DeepForestEstimator):
-    """The same cascade for classes. Its ``oob_errors_`` are Brier scores."""
+    """The same cascade for classes. Its ``oob_errors_`` are Brier scores.
+
+    Arguments and attributes are as in :class:`DeepForestRegressor`.
+    """

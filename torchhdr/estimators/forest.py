@@ -2,22 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from torchhdr.core.schema import Schema
 from torchhdr.estimators.inputs import draw_seed
 from torchhdr.estimators.supervised import Examples, SupervisedEstimator
 from torchhdr.forests import storage
+from torchhdr.forests.levels import rank_levels
 from torchhdr.forests.predict import predict
 from torchhdr.trees.columns import SourceColumns
 from torchhdr.trees.forest import Cascade, Forest
 
-# The mean target of a rarer level would be mostly noise, and would leak each row's own target.
-_FEWEST_ROWS = 20
+
+class Grown(NamedTuple):
+    """What growing gives."""
+
+    trees: Forest | Cascade
+    schema: Schema  # with levels in the order that the trees expect
+    findings: dict[str, Any]
 
 
 class TreeEstimator(SupervisedEstimator):
@@ -41,8 +48,8 @@ class ForestEstimator(TreeEstimator):
     random_state: int | np.random.RandomState | None
     _findings: tuple[str, ...] = ()  # the plain attributes that growing gives
 
-    def _grow(self, examples: Examples, seed: int) -> tuple[Forest | Cascade, dict[str, Any]]:
-        """Check the options, and give the trees and the values of ``_findings``."""
+    def _grow(self, examples: Examples, seed: int) -> Grown:
+        """Check the options, order the levels, and grow."""
         raise NotImplementedError
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -53,10 +60,10 @@ class ForestEstimator(TreeEstimator):
             y: The targets.
             sample_weight: A weight for each row. Rows of weight 0 are left out.
         """
-        examples = order_levels(self._read(X, y, sample_weight))
-        trees, findings = self._grow(examples, draw_seed(self.random_state))
+        examples = self._read(X, y, sample_weight)
+        trees, schema, findings = self._grow(examples, draw_seed(self.random_state))
         self._adopt(trees if isinstance(trees, Cascade) else Cascade((trees,)), findings)
-        self._remember(examples)
+        self._remember(examples._replace(schema=schema))
         return self
 
     def _adopt(self, cascade: Cascade, findings: Mapping[str, Any]) -> None:
@@ -90,28 +97,29 @@ def target_matrix(examples: Examples) -> np.ndarray:
     return (examples.y == np.arange(n_classes)).astype(np.float64) if n_classes else examples.y
 
 
-def order_levels(examples: Examples) -> Examples:
-    """Renumber each category's levels by their mean target, so that thresholds can group them.
+def order_levels(
+    examples: Examples, held_out: np.ndarray | None = None, *, seed: int | None = None
+) -> Examples:
+    """Renumber each category's levels by :func:`torchhdr.forests.levels.rank_levels`.
 
-    With several targets or classes, the order is that along the first principal axis of the
-    means. Rare levels sit at the overall mean.
+    Args:
+        examples: The rows and their schema.
+        held_out: ``(n_rows,)``, true for rows whose targets must have no say.
+        seed: If given, no row's own target chooses its code.
     """
     schema = examples.schema
     if not schema.categorical:
         return examples
     x, y, columns = examples.x.copy(), target_matrix(examples), {}
     weight = np.ones(len(x)) if examples.weight is None else examples.weight
+    weight = weight if held_out is None else weight * ~held_out
     y = y - np.average(y, 0, weight)
     for position in schema.categorical:
         column, rows = schema.features[position], ~np.isnan(x[:, position])
+        if not rows.any():
+            continue
         codes, n_levels = x[rows, position].astype(np.intp), len(column.levels)
-        sums = np.stack([np.bincount(codes, t * weight[rows], n_levels) for t in y[rows].T], 1)
-        common = np.bincount(codes, minlength=n_levels) >= _FEWEST_ROWS
-        totals = np.where(common, np.bincount(codes, weight[rows], n_levels), np.inf)
-        means = sums / totals[:, None]
-        axis = np.linalg.eigh(means.T @ sums)[1][:, -1]
-        order = np.argsort(means @ axis * np.sign(axis[np.abs(axis) > 1e-6][0]), kind="stable")
-        x[rows, position] = order.argsort()[codes]
+        order, x[rows, position] = rank_levels(codes, y[rows], weight[rows], n_levels, seed)
         columns[column.name] = replace(column, levels=tuple(column.levels[i] for i in order))
     reordered = tuple(columns.get(column.name, column) for column in schema.columns)
     return examples._replace(x=x, schema=replace(schema, columns=reordered))

@@ -1,15 +1,13 @@
 """Centred, median and Breiman forests as a scikit-learn estimator."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from torchhdr.core.checks import check_counts
-from torchhdr.estimators.forest import ForestEstimator
+from torchhdr.estimators.forest import ForestEstimator, Grown, order_levels
 from torchhdr.estimators.supervised import Examples, Regressor
 from torchhdr.forests.interpolating import Kind, grow_interpolating_forest
-from torchhdr.trees.forest import Forest
 
 
 class InterpolatingForestRegressor(Regressor, ForestEstimator):
@@ -43,8 +41,9 @@ class InterpolatingForestRegressor(Regressor, ForestEstimator):
         self.kind, self.n_estimators, self.max_depth = kind, n_estimators, max_depth
         self.categorical, self.random_state = categorical, random_state
 
-    def _grow(self, examples: Examples, seed: int) -> tuple[Forest, dict[str, Any]]:
+    def _grow(self, examples: Examples, seed: int) -> Grown:
         check_counts(n_estimators=self.n_estimators, max_depth=self.max_depth)
+        examples = order_levels(examples)  # rows keep their own levels, to be interpolated
         forest = grow_interpolating_forest(
             examples.x,
             examples.y,
@@ -54,4 +53,4 @@ class InterpolatingForestRegressor(Regressor, ForestEstimator):
             n_trees=self.n_estimators,
             seed=seed,
         )
-        return forest, {}
+        return Grown(forest, examples.schema, {})

@@ -1,6 +1,7 @@
 """Aggregated Mondrian forests (Mourtada, Gaïffas and Scornet, 2021)."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from torchhdr.trees.columns import SourceColumns
 from torchhdr.trees.forest import Forest
 from torchhdr.trees.readers.nodes import largest_rounding_to
 
-_ROWS_PER_CHUNK = 8192
+_ROWS_PER_CHUNK = 2**18  # each tree is read from memory once for each chunk
 _FEW_ROWS = 8  # for these, waking threads costs more than it saves
 
 
@@ -28,11 +29,13 @@ class AggregatedMondrianForest:
         n_features: The number of columns.
         n_outputs: The number of classes, or of targets.
         dirichlet: The count that each class starts with in a node; None for regression.
+        n_trees: The number of trees.
         step: A pruning's weight is its prior times ``exp(-step * loss)``.
         split_pure: Whether to cut a cell whose rows, with the new one, are all of one class.
             One that holds over 1/32 of the rows is cut anyway.
         charge_first_row: Whether a new node pays for its blind forecast of its first row.
         max_megabytes: When the nodes take this much, the trees stop growing but still learn.
+        seed: The same one gives the same trees, on any number of threads.
 
     Example:
         >>> forest = AggregatedMondrianForest(1, 2, dirichlet=0.5)
@@ -88,7 +91,12 @@ class AggregatedMondrianForest:
         return int(self.nodes["record"][0, 0, amf_cpu.COUNT])
 
     def learn(self, x: np.ndarray, y: np.ndarray) -> None:
-        """Learn rows in order, from labels ``(n_rows,)`` or targets ``(n_rows, n_outputs)``."""
+        """Learn rows in order.
+
+        Args:
+            x: ``(n_rows, n_features)``, with NaN for missing.
+            y: Labels ``(n_rows,)``, or targets ``(n_rows, n_outputs)``.
+        """
         x, y = self._check_rows(x), np.asarray(y, np.float64)
         shape = (len(x), 1 if self.dirichlet else self.n_outputs)
         if y.shape != shape and (*y.shape, 1) != shape:
@@ -130,7 +138,7 @@ class AggregatedMondrianForest:
         )
 
     def predict(self, x: np.ndarray) -> np.ndarray:
-        """Give probabilities or values, ``(n_rows, n_outputs)``."""
+        """Give probabilities or values ``(n_rows, n_outputs)``, for ``x`` as in :meth:`learn`."""
         self._check_started()
         x = self._fill(self._check_rows(x))
         sums = np.zeros((len(x), self.n_outputs))
@@ -171,14 +179,21 @@ class AggregatedMondrianForest:
             base=np.zeros(self.n_outputs),
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Spare room takes no memory here, but would in a copy.
+        return vars(self) | {"nodes": self._used_nodes()}
+
+    def _used_nodes(self) -> dict[str, np.ndarray]:
+        size = self.n_nodes.max()
+        return {name: np.ascontiguousarray(array[:, :size]) for name, array in self.nodes.items()}
+
     def state(self) -> dict[str, np.ndarray]:
         """Give all that was learned, for :meth:`restore`."""
-        used = {name: array[:, : self.n_nodes.max()] for name, array in self.nodes.items()}
         others = ("n_nodes", "streams", "stand_in", "target_totals")
-        return used | {name: getattr(self, name) for name in others}
+        return self._used_nodes() | {name: getattr(self, name) for name in others}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        """Take up the state of a forest that was made with the same arguments."""
+        """Take up the ``state`` of a forest that was made with the same arguments."""
         capacity = state["left"].shape[1]
         for name, own in self.state().items():
             is_nodes = name in self.nodes

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import count, islice
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -44,15 +44,17 @@ def boost(
 ) -> Boosted:
     """Fit trees, one after another, to the loss's proximal residuals.
 
+    Other arguments are as in :mod:`torchhdr.forests`.
+
     Args:
-        x: ``(n_rows, n_features)``.
-        y: ``(n_rows, n_outputs)``; each round grows a tree for each output.
-        weight: ``(n_rows,)``.
+        loss: What to minimize, for each output by itself.
         variant: "residual" carries what a tree missed over to the next round's residuals.
-            "accelerated" adds Nesterov's momentum.
+            "accelerated" adds Nesterov's momentum, and drops it whenever it has raised the
+            training loss (O'Donoghue and Candès, 2015). The paper keeps it, and diverges.
         proximal_step: In the loss's own :meth:`Loss.unit`.
         learning_rate: The factor on each leaf's best constant. If None there is no such search:
             a tree counts with the proximal step, which falls as the root of the round.
+        n_rounds: The most rounds. Each grows a tree for each output.
         min_rows: The fewest rows in a leaf.
         max_bins: The bins of each column, for XGBoost's trees; None for scikit-learn's.
         held_out: ``(n_rows,)``, true for rows that only judge. The best round on them is kept;
@@ -73,11 +75,12 @@ def boost(
         else BinnedTrees(x[training], own_weight, depth=depth, min_rows=min_rows, max_bins=max_bins)
     )
 
-    def rounds(y: np.ndarray, start: float) -> Iterator[tuple[Forest, np.ndarray]]:
-        """Boost one output; give each new tree, and the scores of all rows after it."""
+    def rounds(y: np.ndarray, start: float) -> Iterator[tuple[Forest, np.ndarray, float]]:
+        """Boost one output; give each new tree, all rows' scores after it, and the momentum."""
         scores = ahead = np.full(len(x), start)
         missed, first_step = np.zeros(len(y)), proximal_step * loss.unit(y)
-        for number, momentum in enumerate(_momenta(), 1):
+        momenta, momentum, last_loss = _momenta(), 0.0, math.inf
+        for number in count(1):
             step = first_step / math.sqrt(number if learning_rate is None else 1)
             target = loss.residual(y, ahead[training], step) + missed
             tree = grow(target)
@@ -92,24 +95,32 @@ def boost(
             value = np.zeros(len(tree.feature))
             value[: len(shifts)] = shifts
             previous, scores = scores, ahead + value.take(leaves)
-            ahead = scores + momentum * (scores - previous) if variant == "accelerated" else scores
-            yield replace(tree, value=value[:, None]), scores
+            ahead = scores
+            if variant == "accelerated":
+                own_loss = float(np.average(loss(y, scores[training]), weights=own_weight))
+                if own_loss > last_loss:
+                    momenta = _momenta()
+                momentum, last_loss = next(momenta), own_loss
+                ahead = scores + momentum * (scores - previous)
+            yield replace(tree, value=value[:, None]), scores, momentum
 
     base = np.array([loss.start(target, own_weight) for target in targets[:, training]])
     trees: list[Forest] = []
     losses: list[float] = []
+    momenta: list[tuple[float, ...]] = []
     best = 0
     for results in islice(zip(*map(rounds, targets[:, training], base), strict=True), n_rounds):
-        trees += [tree for tree, _ in results]
-        pairs = zip(targets, results, strict=True)
-        by_row = sum(loss(target[judged], scores[judged]) for target, (_, scores) in pairs)
+        new_trees, new_scores, new_momenta = zip(*results, strict=True)
+        trees += new_trees
+        momenta.append(new_momenta)
+        pairs = zip(targets, new_scores, strict=True)
+        by_row = sum(loss(target[judged], scores[judged]) for target, scores in pairs)
         mean = np.average(by_row, weights=None if weight is None else weight[judged])
         losses.append(float(mean) / len(targets))
         best = len(losses) - 1 if losses[-1] < losses[best] else best
         if patience is not None and len(losses) - 1 - best >= patience:
             break
-    factors = _momentum_factors(best + 1) if variant == "accelerated" else np.ones(best + 1)
-    kept = zip(trees, factors.repeat(len(targets)), strict=False)
+    kept = zip(trees, _momentum_factors(np.array(momenta[: best + 1])).ravel(), strict=False)
     forest = Forest.join(*(replace(tree, value=factor * tree.value) for tree, factor in kept))
     groups = np.tile(np.arange(len(targets)), best + 1)
     return Boosted(replace(forest, tree_group=groups, base=base), losses)
@@ -123,9 +134,9 @@ def _momenta() -> Iterator[float]:
         current = following
 
 
-def _momentum_factors(n_rounds: int) -> np.ndarray:
-    """Give each tree's coefficient after that many rounds, since momentum keeps adding to it."""
-    factors = np.ones(n_rounds)
-    for index, momentum in reversed(list(enumerate(islice(_momenta(), n_rounds - 1)))):
-        factors[index] += momentum * factors[index + 1]
+def _momentum_factors(momenta: np.ndarray) -> np.ndarray:
+    """Give each tree's coefficient after the last round, since momentum keeps adding to it."""
+    factors = np.ones(momenta.shape)
+    for index in reversed(range(len(momenta) - 1)):
+        factors[index] += momenta[index] * factors[index + 1]
     return factors

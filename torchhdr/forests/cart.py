@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchhdr.core.scaling import observed_moments
 from torchhdr.trees.forest import Forest
 from torchhdr.trees.readers import read_forest
 
@@ -14,8 +15,7 @@ _NARROW = 1e-3  # a range of which scikit-learn's absolute resolution, 1e-7, is 
 
 def standardize(y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Give standard scores, means and deviations: scikit-learn's stopping rules are absolute."""
-    mean, deviation = y.mean(0), y.std(0)
-    deviation = np.where(deviation > 0, deviation, 1.0)
+    mean, deviation = (moment.numpy() for moment in observed_moments(torch.tensor(y)))
     return (y - mean) / deviation, mean, deviation
 
 

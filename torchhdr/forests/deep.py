@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchhdr.core.tasks import Task
 from torchhdr.forests.cart import fit_and_read, standardize
-from torchhdr.forests.predict import add_leaves, find_leaves, split_rows
+from torchhdr.forests.predict import add_leaves, find_leaves, split_for_leaves
 from torchhdr.trees.forest import Cascade, Forest
 
 _REGRESSION_FEATURES = 0.6  # the share that a Breiman forest tries at each split
@@ -39,14 +39,13 @@ def grow_deep_forest(
 
     A level learns from the columns and from the out-of-bag outputs of the level before. The
     last level's two forests are mixed in the proportion of least out-of-bag error.
+    Other arguments are as in :mod:`torchhdr.forests`.
 
     Args:
-        x: ``(n_rows, n_features)``.
         y: ``(n_rows, n_targets)``, or one column of labels from 0.
-        weight: ``(n_rows,)``.
         n_classes: None for regression.
         n_trees: In each forest.
-        depth: The limit for each tree, if any.
+        max_levels: Growing stops sooner, at the first level that does not help.
     """
     if n_classes is None:
         y, mean, deviation = standardize(y)
@@ -88,7 +87,10 @@ def grow_cascade(
     depth: int,
     seed: int,
 ) -> Cascade:
-    """Grow up to two levels of at most ``n_trees`` trees each, to initialize a ``DenseMLP``."""
+    """Grow up to two levels of at most ``n_trees`` trees each, to initialize a ``DenseMLP``.
+
+    ``task`` and ``n_outputs`` are the network's. The rest is as in :func:`grow_deep_forest`.
+    """
     if n_trees < 2:
         raise ValueError(
             f"A level of a Deep Forest needs 2 trees, and {n_trees} of depth {depth} fit. "
@@ -137,7 +139,9 @@ def _grow(
     unseen = np.ones((len(x), forest.n_trees), bool)
     for tree, rows in enumerate(model.estimators_samples_):
         unseen[rows, tree] = False
-    chunks = zip(split_rows(x, forest.n_trees), split_rows(unseen, forest.n_trees), strict=True)
+    chunks = zip(
+        split_for_leaves(x, forest.n_trees), split_for_leaves(unseen, forest.n_trees), strict=True
+    )
     sums = np.vstack([add_leaves(forest.value, find_leaves(forest, a), b) for a, b in chunks])
     counts = unseen.sum(1, keepdims=True)
     means = sums * forest.n_trees / counts.clip(1)

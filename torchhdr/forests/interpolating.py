@@ -1,6 +1,7 @@
 """The forests that Arnould, Boyer and Scornet (2022) follow into the interpolating regime."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
@@ -8,7 +9,7 @@ from sklearn.ensemble import RandomForestRegressor
 
 from torchhdr.core.checks import check_choice
 from torchhdr.forests.cart import fit_and_read, standardize
-from torchhdr.forests.partition import Partitions
+from torchhdr.forests.partition import grow_partitions, mean_targets
 from torchhdr.forests.partition_cpu import CENTRED, MEDIAN
 from torchhdr.trees.forest import Forest
 from torchhdr.trees.link import Link
@@ -34,11 +35,10 @@ def grow_interpolating_forest(
     """Grow a regression forest on all the rows, with no bootstrap.
 
     Where the paper's forests predict 0 for want of rows, these predict the mean target.
+    Other arguments are as in :mod:`torchhdr.forests`.
 
     Args:
         x: ``(n_rows, n_features)``. Centred trees halve the box that holds the rows.
-        y: ``(n_rows, n_targets)``.
-        weight: ``(n_rows,)``, for the means.
         kind: "centred" averages all centred trees, "void_free" those whose cell holds a row,
             and "kerf" pools the rows of those cells. "median" cuts a random feature at its
             median, and "breiman" takes the best cut among a third of the features.
@@ -60,10 +60,13 @@ def grow_interpolating_forest(
             raise ValueError(f"Centred trees go to depth {MAX_CENTRED_DEPTH}; got {depth}.")
     mean = np.average(y, 0, weight)
     weight = None if weight is None else weight / weight.mean()
-    options = {"rule": rule, "n_trees": n_trees, "seed": seed}
+    grow = partial(grow_partitions, rule=rule, limit=limit, n_trees=n_trees, seed=seed)
     if kind in ("median", "centred"):
-        trees = Partitions.grow(x, y - mean, weight, limit=limit, **options)
-        return replace(trees.to_forest(trees.means() / n_trees), base=mean)
-    trees = Partitions.grow(x, y, weight, limit=limit, **options)
-    value = trees.sums if kind == "kerf" else np.hstack([trees.means(), trees.sums[:, -1:] > 0])
-    return replace(trees.to_forest(value), base=_TRACE * np.append(mean, 1.0), link=Link("ratio"))
+        forest = grow(x, y - mean, weight, value=lambda sums, _: mean_targets(sums) / n_trees)
+        return replace(forest, base=mean)
+
+    def numerator_and_denominator(sums: np.ndarray, _: np.ndarray) -> np.ndarray:
+        return sums if kind == "kerf" else np.hstack([mean_targets(sums), sums[:, -1:] > 0])
+
+    forest = grow(x, y, weight, value=numerator_and_denominator)
+    return replace(forest, base=_TRACE * np.append(mean, 1.0), link=Link("ratio"))

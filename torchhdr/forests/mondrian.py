@@ -1,14 +1,17 @@
 """Mondrian forests with a lifetime (Mourtada, Gaïffas and Scornet, 2020)."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from torchhdr.forests.partition import Partitions
+from torchhdr.forests.partition import grow_partitions, mean_targets
 from torchhdr.forests.partition_cpu import MONDRIAN
 from torchhdr.forests.predict import add_leaves, find_leaves
 from torchhdr.trees.forest import Forest
 
 _N_JUDGED_ROWS = 2000
 _N_CANDIDATES = 24
+_N_BIRTHS = 100_000  # those of the first trees show the range of lifetimes
 
 
 def grow_mondrian_forest(
@@ -23,42 +26,66 @@ def grow_mondrian_forest(
     """Average the leaf means of Mondrian trees, with each column's range as its unit of length.
 
     Only cuts that separate rows are drawn. The rows are then partitioned as by the whole
-    process, and no leaf is empty.
+    process, and no leaf is empty. Other arguments are as in :mod:`torchhdr.forests`.
 
     Args:
-        x: ``(n_rows, n_features)``.
         y: ``(n_rows, n_outputs)``: targets, or indicators of classes.
-        weight: ``(n_rows,)``, for the means.
         lifetime: When cutting stops. If None, that of least leave-one-out squared error.
 
     Returns:
         The forest, and its lifetime.
     """
-    limit = np.inf if lifetime is None else lifetime
-    trees = Partitions.grow(x, y, weight, rule=MONDRIAN, limit=limit, n_trees=n_trees, seed=seed)
+    trees = grow_partitions(
+        x,
+        y,
+        weight,
+        rule=MONDRIAN,
+        limit=np.inf if lifetime is None else lifetime,
+        value=lambda sums, birth: np.column_stack([sums, birth]),
+        n_trees=n_trees,
+        seed=seed,
+    )
     if lifetime is None:
         rows = np.random.default_rng(seed).permutation(len(x))[:_N_JUDGED_ROWS]
         own_weight = np.ones(len(rows)) if weight is None else weight[rows]
         lifetime = _best_lifetime(trees, x[rows], y[rows], own_weight)
-        trees = trees.born_by(lifetime)
-    return trees.to_forest(trees.means() / n_trees), lifetime
+        trees = _keep_nodes(trees, trees.value[:, -1] <= lifetime)
+    value = mean_targets(trees.value[:, :-1]) / n_trees
+    return replace(trees, value=value, base=np.zeros(y.shape[1])), lifetime
 
 
-def _best_lifetime(trees: Partitions, x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> float:
-    """Try lifetimes from the longest down, moving each row up its trees as cuts are undone."""
-    if not trees.birth.any():
+def _best_lifetime(trees: Forest, x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> float:
+    """Try lifetimes from the longest down, moving each row up its trees as cuts are undone.
+
+    The trees' values are their nodes' sums, then their births.
+    """
+    total, birth, own = trees.value[:, -2], trees.value[:, -1], weight[:, None]
+    if not birth.any():
         return np.inf
-    nodes = find_leaves(trees.to_forest(trees.sums), x)
-    total, own = np.ascontiguousarray(trees.sums[:, -1]), weight[:, None]
+    nodes, parent = find_leaves(trees, x), np.arange(len(birth), dtype=np.int32)
+    inner = np.flatnonzero(trees.children[:, 0] != parent)
+    parent[trees.children[inner]] = inner[:, None]
     # Without the row, the cut that left it alone would not have been drawn.
-    alone = (total[nodes] <= own) & (trees.parent[nodes] >= 0)
-    nodes[alone] = trees.parent[nodes[alone]]
-    first, last = np.quantile(trees.birth[trees.birth > 0][:100_000], [0.0, 0.99])
+    nodes = np.where(total[nodes] <= own, parent[nodes], nodes)
+    first, last = np.quantile(birth[birth > 0][:_N_BIRTHS], [0.0, 0.99])
     errors = {}
     for lifetime in (np.inf, *np.geomspace(last, first, _N_CANDIDATES)):
-        while (late := trees.birth[nodes] > lifetime).any():
-            nodes[late] = trees.parent[nodes[late]]
+        late = np.flatnonzero(birth[nodes] > lifetime)
+        while len(late):
+            nodes.flat[late] = above = parent[nodes.flat[late]]
+            late = late[birth[above] > lifetime]
         share = 1 / (trees.n_trees * np.maximum(total[nodes] - own, 1e-12 * own))
-        means = add_leaves(trees.sums, nodes, share)[:, :-1] - own * y * share.sum(1, keepdims=True)
+        sums = add_leaves(trees.value, nodes, share)[:, :-2]
+        means = sums - own * y * share.sum(1, keepdims=True)
         errors[float(lifetime)] = weight @ np.square(means - y).sum(1)
     return min(errors, key=errors.__getitem__)
+
+
+def _keep_nodes(trees: Forest, kept: np.ndarray) -> Forest:
+    """Drop the other nodes; one that loses its children becomes a leaf."""
+    number, nodes = np.cumsum(kept, dtype=np.int32) - 1, np.flatnonzero(kept)
+    names = ("children", "feature", "threshold", "missing_right", "value")
+    arrays = {name: getattr(trees, name).take(nodes, 0) for name in names}
+    below = arrays.pop("children")
+    children = np.where(kept[below], number[below], number[nodes, None])
+    return replace(trees, roots=number[trees.roots].astype(np.int64), children=children, **arrays)

@@ -7,12 +7,15 @@ from torchhdr.forests.draws import choose, uniform
 
 MONDRIAN, CENTRED, MEDIAN = range(3)
 
+# A cell whose rows fit in the cache is cut from a copy of them, which lies in few pages.
+_CACHED_VALUES = 2**16
+_FEWEST_COPIED = 256  # wider rows cost more to copy than to read where they are
+
 
 @kernel
 def grow_tree(
     x: np.ndarray,
-    y: np.ndarray,
-    weight: np.ndarray,
+    weighted: np.ndarray,
     rule: int,
     limit: float,
     box: np.ndarray,
@@ -21,57 +24,86 @@ def grow_tree(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Cut until a cell's children would be born after ``limit``: a time, or else a depth.
 
-    ``box`` holds each column's lowest value, highest value and weight. Siblings are
-    neighbours, and come after their parent.
+    ``weighted`` holds each row's targets, then its weight. ``box`` holds each column's lowest
+    value, highest value and weight. Siblings are neighbours, and come after their parent.
 
     Returns:
-        Each node's parent (-1 at the root), feature, threshold and birth; and the weighted
-        sums of its targets, followed by its total weight.
+        Each node's children, feature, threshold and birth; and the weighted sums of its
+        targets, followed by its total weight.
     """
-    parent, feature = np.empty(capacity, np.int32), np.zeros(capacity, np.int32)
-    threshold, birth = np.zeros(capacity), np.zeros(capacity)
-    span = np.empty((capacity, 2), np.int64)  # a node's rows are order[start:stop]
+    parent, feature = np.empty(capacity, np.int32), np.empty(capacity, np.int32)
+    threshold, birth = np.empty(capacity), np.empty(capacity)
+    children, sums = np.empty((capacity, 2), np.int32), np.empty((capacity, weighted.shape[1]))
     order, scratch = np.arange(len(x)), np.empty((3, x.shape[1]))
-    pending = np.empty(capacity, np.int32)  # depth first, so that a cell's rows stay in cache
-    parent[0], span[0, 0], span[0, 1], pending[0] = -1, 0, len(x), 0
-    n_nodes, n_pending = 1, 1
-    while n_pending:
-        n_pending -= 1
-        node = pending[n_pending]
-        start, stop = span[node, 0], span[node, 1]
-        rows, wait = order[start:stop], 1.0
+    n_cached = _CACHED_VALUES // (x.shape[1] + weighted.shape[1])
+    n_cached = n_cached if _FEWEST_COPIED <= n_cached < len(x) else 0
+    x_copy, weighted_copy = x[:n_cached].copy(), weighted[:n_cached].copy()
+    # Depth first, so that one copy serves at a time. A node's rows are order[start:stop].
+    pending = [(0, 0, len(x), False)]
+    parent[0], birth[0], n_nodes = -1, 0.0, 1
+    while pending:
+        node, start, stop, copied = pending.pop()
+        rows, wait, axis, cut = order[start:stop], 1.0, -1, 0.0
+        if not copied and len(rows) <= n_cached:
+            _copy_rows(x, x_copy, rows)
+            _copy_rows(weighted, weighted_copy, rows)
+            for i in range(len(rows)):
+                rows[i] = i
+            copied = True
+        cell_x, cell_weighted = (x_copy, weighted_copy) if copied else (x, weighted)
         # Where all targets agree, further cuts would change no leaf's mean.
-        if start == stop or (rule != CENTRED and _all_equal(y, rows)):
-            continue
-        if rule == MONDRIAN:
-            axis, cut, wait = _mondrian_cut(x, rows, box[2], scratch, stream)
-        elif birth[node] + wait > limit:
-            continue
-        elif rule == MEDIAN:
-            axis, cut = _median_cut(x, rows, scratch[0], stream)
-        else:
-            axis, cut = _centred_cut(node, parent, feature, threshold, box, stream)
+        if len(rows) and (rule == CENTRED or not _targets_agree(cell_weighted, rows)):
+            if rule == MONDRIAN:
+                axis, cut, wait = _mondrian_cut(cell_x, rows, box[2], scratch, stream)
+            elif rule == MEDIAN and birth[node] + wait <= limit:
+                axis, cut = _median_cut(cell_x, rows, scratch[0], stream)
+            elif birth[node] + wait <= limit:
+                axis, cut = _centred_cut(node, parent, feature, threshold, box, stream)
         if axis < 0 or birth[node] + wait > limit:
+            children[node, 0], children[node, 1], feature[node], threshold[node] = node, node, 0, 0
+            _add_rows(cell_weighted, rows, sums, node)
             continue
         feature[node], threshold[node] = axis, cut
-        middle = start + _move_left(x, rows, axis, cut)
-        span[n_nodes, 0], span[n_nodes, 1] = start, middle
-        span[n_nodes + 1, 0], span[n_nodes + 1, 1] = middle, stop
-        for child in range(n_nodes, n_nodes + 2):
-            parent[child], birth[child], pending[n_pending] = node, birth[node] + wait, child
-            n_pending += 1
+        for side in range(2):
+            child = n_nodes + side
+            children[node, side], parent[child], birth[child] = child, node, birth[node] + wait
+        middle = start + _move_left(cell_x, rows, axis, cut)
+        pending.append((n_nodes, start, middle, copied))
+        pending.append((n_nodes + 1, middle, stop, copied))
         n_nodes += 2
-    sums = _add_up(y, weight, order, span[:n_nodes], parent)
-    return parent[:n_nodes], feature[:n_nodes], threshold[:n_nodes], birth[:n_nodes], sums
+    for node in range(n_nodes - 1, -1, -1):
+        left, right = children[node, 0], children[node, 1]
+        for column in range(sums.shape[1] if left != node else 0):
+            sums[node, column] = sums[left, column] + sums[right, column]
+    used = slice(n_nodes)
+    return children[used], feature[used], threshold[used], birth[used], sums[used]
 
 
 @kernel
-def _all_equal(y: np.ndarray, rows: np.ndarray) -> bool:
-    for row in rows[1:]:
-        for target in range(y.shape[1]):
-            if y[row, target] != y[rows[0], target]:
+def _copy_rows(source: np.ndarray, target: np.ndarray, rows: np.ndarray) -> None:
+    for i, row in enumerate(rows):
+        for column in range(source.shape[1]):
+            target[i, column] = source[row, column]
+
+
+@kernel
+def _targets_agree(weighted: np.ndarray, rows: np.ndarray) -> bool:
+    for i in range(1, len(rows)):
+        for target in range(weighted.shape[1] - 1):
+            if weighted[rows[i], target] != weighted[rows[0], target]:
                 return False
     return True
+
+
+@kernel
+def _add_rows(weighted: np.ndarray, rows: np.ndarray, sums: np.ndarray, leaf: int) -> None:
+    width = weighted.shape[1] - 1
+    for column in range(width + 1):
+        sums[leaf, column] = 0.0
+    for row in rows:
+        sums[leaf, width] += weighted[row, width]
+        for target in range(width):
+            sums[leaf, target] += weighted[row, width] * weighted[row, target]
 
 
 @kernel
@@ -169,21 +201,3 @@ def _centred_cut(
         elif feature[node] == axis:
             low = max(low, threshold[node])
     return axis, (low + high) / 2
-
-
-@kernel
-def _add_up(
-    y: np.ndarray, weight: np.ndarray, order: np.ndarray, span: np.ndarray, parent: np.ndarray
-) -> np.ndarray:
-    width = y.shape[1]
-    sums = np.zeros((len(span), width + 1))
-    for node in range(len(span) - 1, -1, -1):
-        if sums[node, width] == 0:  # no child has added to it, so it is a leaf
-            for row in order[span[node, 0] : span[node, 1]]:
-                sums[node, width] += weight[row]
-                for target in range(width):
-                    sums[node, target] += weight[row] * y[row, target]
-        if node:
-            for target in range(width + 1):
-                sums[parent[node], target] += sums[node, target]
-    return sums

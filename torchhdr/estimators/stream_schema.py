@@ -1,0 +1,40 @@
+"""A schema that grows with a stream, whose first rows may lack values and levels."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from torchhdr.core.schema import MAX_LEVELS, Column, Schema, as_frame, level_name
+from torchhdr.tables.infer import infer_schema
+
+
+def first_schema(table: Any, categorical: Collection[str | int] | None) -> Schema:
+    """Do as :func:`infer_schema` does, but take an empty category for one with no level yet."""
+    frame, listed = as_frame(table), () if categorical is None else categorical
+    is_text = [dtype in ("category", "str", "string") for dtype in frame.dtypes]
+    empty = frame.isna().all().tolist()
+    if any(empty):
+        frame = frame.copy(deep=False)
+        for position in np.flatnonzero(empty).tolist():
+            frame.isetitem(position, np.full(len(frame), np.nan))
+    schema = infer_schema(frame, categorical, keep_empty=True)
+    columns = (
+        Column(column.name, "category")
+        if empty[i] and (is_text[i] or i in listed or column.name in listed)
+        else column
+        for i, column in enumerate(schema.columns)
+    )
+    return replace(schema, columns=tuple(columns))
+
+
+def add_levels(schema: Schema, table: Any) -> Schema:
+    """Give the ``table``'s new levels the next codes. Past the limit, they stay missing."""
+    grown = {}
+    for column, cells in zip(schema.features, schema.select(table), strict=True):
+        if column.kind == "category":
+            unseen = cells[np.isnan(column.encode(cells)) & cells.notna().to_numpy()]
+            levels = (*column.levels, *dict.fromkeys(map(level_name, unseen.unique())))
+            grown[column.name] = replace(column, levels=levels[:MAX_LEVELS])
+    return replace(schema, columns=tuple(grown.get(c.name, c) for c in schema.columns))
