@@ -5,7 +5,7 @@ from scipy.optimize import linprog
 from torch.testing import assert_close
 
 from tests.sparse.oracle import least_l1
-from torchhdr.sparse import basis_pursuit, haar_basis, l1_analysis, l1_synthesis, pursuit
+from torchhdr.sparse import basis_pursuit, haar_basis, implicit, l1_analysis, l1_synthesis, pursuit
 
 REAL, COMPLEX = torch.float64, torch.complex128
 TIGHT = {"tolerance": 1e-10, "max_iterations": 3000}
@@ -237,9 +237,58 @@ def test_global_state_and_inputs_are_left_alone(form):
 @both_forms
 def test_running_out_of_iterations_is_reported(form):
     a, y = draw((20, 50), (20,))
-    result = basis_pursuit(form(a), y, max_iterations=3)
+    with pytest.warns(RuntimeWarning, match="1 of 1 signals did not converge") as caught:
+        result = basis_pursuit(form(a), y, max_iterations=3)
+    assert caught[0].filename == __file__
     assert (bool(result.converged), result.n_iterations) == (False, 3)
     assert 1e-3 < result.gap < torch.inf
+
+
+@both_fields
+@both_noises
+def test_functions_may_have_rows_in_any_units(dtype, noise_level):
+    a, y = draw((8, 20), (8,), dtype=dtype)
+    units = torch.logspace(-1.5, 1.5, 8)
+    a, y = a * units[:, None], y * units
+    result = basis_pursuit(functions(a), y, noise_level=noise_level, tolerance=1e-8)
+    assert_matches(result, least_l1(a, y, noise_level))
+
+
+@both_fields
+@both_noises
+@pytest.mark.parametrize("with_analysis", [False, True])
+def test_direct_gradients_match_those_of_minres(dtype, noise_level, with_analysis, monkeypatch):
+    a, w, y = draw((3, 5), (7, 5), (2, 3), dtype=dtype)
+    solve, maps = (l1_analysis, (a, w)) if with_analysis else (basis_pursuit, (a,))
+    loss = solve(*maps, y.requires_grad_(), noise_level=noise_level).solution.real.sum()
+    expected = torch.autograd.grad(loss, y, retain_graph=True)
+    monkeypatch.setattr(implicit, "_ITERATIONS_PER_UNKNOWN", 0)
+    assert_close(torch.autograd.grad(loss, y), expected)
+
+
+def test_gradient_is_exact_when_measurements_barely_determine_the_solution(monkeypatch):
+    left, right = (torch.linalg.qr(m).Q for m in draw((150, 150), (150, 150)))
+    a, (x, weights) = left * torch.logspace(0, -8, 150) @ right, draw((150,), (150,))
+    y = (a @ x).requires_grad_()
+    loss = basis_pursuit(a, y).solution @ weights
+    expected = torch.linalg.solve(a.T, weights)
+    (found,) = torch.autograd.grad(loss, y, retain_graph=True)
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+    monkeypatch.setattr(implicit, "_MAX_ENTRIES", 0)
+    monkeypatch.setattr(implicit, "_MAX_ITERATIONS", 5)
+    with pytest.raises(RuntimeError, match="barely determined"):
+        loss.backward()
+
+
+@both_forms
+def test_chunks_change_neither_solutions_nor_gradients(form, monkeypatch):
+    a, y = draw((4, 9), (5, 4))
+    results = []
+    for size in (5, 2):
+        monkeypatch.setattr(pursuit, "_SIGNALS_PER_CHUNK", size)
+        x = basis_pursuit(form(a.requires_grad_()), y, noise_level=torch.arange(5) / 9).solution
+        results.append((x, *torch.autograd.grad(x.sum(), a)))
+    assert_close(*results, atol=1e-4, rtol=0)
 
 
 A, Y = torch.eye(3, 5), torch.ones(3)

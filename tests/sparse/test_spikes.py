@@ -98,8 +98,18 @@ def test_gradients_match_finite_differences(refit, device):
 
 def test_an_unfinished_solve_is_reported():
     y = measure(torch.tensor([0.2, 0.6]), torch.tensor([10.0, 1.0]), 20, 0.1)
-    assert not beurling_lasso(y, max_iterations=1).converged
+    with pytest.warns(RuntimeWarning, match="did not converge"):
+        assert not beurling_lasso(y, max_iterations=1).converged
     assert beurling_lasso(y).converged
+
+
+@pytest.mark.parametrize("noise", [0.0, 1e-3])
+def test_close_spikes_of_opposite_signs_come_back_as_two(noise):
+    distances = torch.linspace(0.3, 0.9, 7, dtype=torch.float64) / 41
+    positions = 0.4 + distances[:, None] * torch.arange(2)
+    result = beurling_lasso(measure(positions, torch.tensor([1.0, -1.0]), 20, noise))
+    assert result.converged.all()
+    assert_close(result.solution.positions, positions, atol=1e-4, rtol=0)
 
 
 def test_an_empty_batch_has_no_spikes():

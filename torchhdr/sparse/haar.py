@@ -45,7 +45,10 @@ def haar_basis(shape: Sequence[int]) -> Operator:
 
 
 def haar_levels(shape: Sequence[int]) -> Tensor:
-    """Give each coefficient's level. Level 0 holds the constant and the coarsest wavelets."""
+    """Give each coefficient's level. Level 0 holds the constant and the coarsest wavelets.
+
+    ``shape`` is as in :func:`haar_basis`, and is that of the result.
+    """
     levels = torch.zeros(tuple(shape), dtype=torch.long)
     for level, corner in reversed(list(enumerate(_corners(shape)))):
         levels[tuple(map(slice, corner))] = level

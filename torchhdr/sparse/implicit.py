@@ -1,6 +1,5 @@
 """Gradients of a pursuit, from its optimality conditions instead of its iterations."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torchhdr.sparse.operators import inner, length, minres, nonzero
+from torchhdr.sparse.operators import Map, inner, length, minres, nonzero
 from torchhdr.sparse.problem import Point, Problem
 
 _MAX_ITERATIONS = 20_000
+_ITERATIONS_PER_UNKNOWN = 10  # without rounding, one would do
+_MAX_ENTRIES = 2**22  # of a Jacobian that is formed
 
 
 class _Root(torch.autograd.Function):
@@ -58,22 +59,67 @@ def attach_gradient(problem: Problem, point: Point, tolerance: float) -> Tensor:
 def _solve_linearized(
     problem: Problem, point: Point, coefficients: Tensor, gradient: Tensor
 ) -> Point:
-    """Solve with the Jacobian of the conditions, which is symmetric."""
+    """Solve with the Jacobian of the conditions: by MINRES, and directly where that falls short."""
+    support = coefficients != 0
+    if problem.analysis is None:
+        gradient, free = (
+            gradient * support,
+            [support, torch.ones_like(point.dual, dtype=torch.bool)],
+        )
+    else:
+        free = [*(torch.ones_like(part, dtype=torch.bool) for part in point[:2]), ~support]
+    target = torch.cat([gradient, *map(torch.zeros_like, point[1:])], 1)
+    unknowns, rounding = torch.cat(free, 1), torch.finfo(target.dtype).eps
+    n_unknowns = unknowns.sum(1) * (1 + target.is_complex())
+    small = n_unknowns * target.shape[1] <= _MAX_ENTRIES
+    limit = _ITERATIONS_PER_UNKNOWN * int(n_unknowns.max()) if small.all() else _MAX_ITERATIONS
+    jacobian = _linearize(problem, point, coefficients)
+    packed, finished = minres(jacobian, target, tolerance=rounding**0.6, max_iterations=limit)
+    inexact = (length(jacobian(packed) - target) > rounding**0.4 * length(target))[:, 0]
+    if (inexact & ~finished & ~small).any():
+        raise RuntimeError(
+            "The gradient cannot be found: the solution is barely determined by its measurements. "
+            "Take more of them, or raise noise_level."
+        )
+    for row in (inexact & small).nonzero():
+        own = _linearize(problem.select(row), point.select(row), coefficients[row])
+        packed[row] = _solve_directly(own, target[row], unknowns[row][0])
+    x, dual, signs = _unpack(packed, point)
+    return Point(_typical_modulus(coefficients) * x, dual, signs)
+
+
+def _solve_directly(jacobian: Map, target: Tensor, unknowns: Tensor) -> Tensor:
+    """Form one signal's Jacobian over its real unknowns, and apply the pseudo-inverse."""
+    basis = torch.nn.functional.one_hot(unknowns.nonzero()[:, 0], len(unknowns)).to(target.dtype)
+    basis = torch.cat([basis, 1j * basis]) if target.is_complex() else basis
+    matrix, right_side = ((rows @ basis.mH).real.double() for rows in (jacobian(basis), target))
+    inverse = torch.linalg.pinv(matrix, rtol=torch.finfo(target.dtype).eps ** 0.8, hermitian=True)
+    solution: Tensor = (right_side @ inverse).to(basis.dtype) @ basis
+    return solution
+
+
+def _typical_modulus(coefficients: Tensor) -> Tensor:
+    """Give the unit of ``x`` in which the Jacobian's blocks have like norms."""
+    n_nonzero = coefficients.count_nonzero(-1)[:, None].clamp(min=1)
+    return nonzero(coefficients.abs().sum(-1, keepdim=True) / n_nonzero)
+
+
+def _unpack(packed: Tensor, point: Point) -> Point:
+    pairs = zip(packed.split([part.shape[1] for part in point], 1), point, strict=True)
+    return Point(*(part if like.is_complex() else part.real for part, like in pairs))
+
+
+def _linearize(problem: Problem, point: Point, coefficients: Tensor) -> Map:
+    """Give the product with the Jacobian, which is symmetric, for points packed as rows."""
     measure, analysis, radius = problem.measure, problem.analysis, problem.radius
     modulus, phase, strength = coefficients.abs(), coefficients.sgn(), length(point.dual)
     support, normal = modulus > 0, point.dual / nonzero(strength)
     tight = (strength > 0) | (radius == 0)
-    # In units of a typical coefficient, the blocks have like norms.
-    unit = nonzero(modulus.sum(-1, keepdim=True) / support.sum(-1, keepdim=True).clamp(min=1))
+    unit = _typical_modulus(coefficients)
     curvature, give = unit * support / nonzero(modulus), radius / nonzero(strength) / unit
-    sizes = [part.shape[1] for part in point]
-
-    def unpack(packed: Tensor) -> Point:
-        pairs = zip(packed.split(sizes, 1), point, strict=True)
-        return Point(*(part if like.is_complex() else part.real for part, like in pairs))
 
     def jacobian(packed: Tensor) -> Tensor:
-        x, dual, signs = unpack(packed)
+        x, dual, signs = _unpack(packed, point)
         change = problem.analyse(x)
         turn = curvature * (change - phase * (phase.conj() * change).real)
         misfit = measure.forward(x) - give * (dual - normal * inner(normal, dual))
@@ -84,15 +130,4 @@ def _solve_linearized(
             signs = change * ~support
         return torch.cat([balance, misfit * tight, signs], 1)
 
-    gradient = gradient * support if analysis is None else gradient
-    target = torch.cat([gradient, *map(torch.zeros_like, point[1:])], 1)
-    tolerance = torch.finfo(target.dtype).eps ** 0.6
-    packed, finished = minres(jacobian, target, tolerance=tolerance, max_iterations=_MAX_ITERATIONS)
-    if not finished:
-        warnings.warn(
-            "The gradient is inexact: the solution is barely determined by its measurements.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-    x, dual, signs = unpack(packed)
-    return Point(unit * x, dual, signs)
+    return jacobian

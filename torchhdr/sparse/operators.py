@@ -4,6 +4,7 @@ Vectors are the rows of a ``(n_signals, size)`` tensor. Inner products are real,
 from real signals to complex measurements is as linear as any other.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,10 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchhdr.sparse.checks import common_dtype
+
 Map = Callable[[Tensor], Tensor]
 LinearMap = Tensor | tuple[Map, Map]  # a matrix, or (forward, adjoint)
 
 _POWER_ITERATIONS = 100
+_N_PROBES = 32  # they give each of 100,000 row norms within a factor of 2
 _NORM_MARGIN = 1.03  # power iteration approaches the norm from below
 
 
@@ -58,28 +62,6 @@ def length(a: Tensor) -> Tensor:
 def nonzero(divisor: Tensor) -> Tensor:
     """Replace zeros by ones, for a quotient whose numerator vanishes with them."""
     return torch.where(divisor == 0, 1.0, divisor)
-
-
-def check_numbers(name: str, values: object, *, ndim: int | None = None) -> None:
-    """Raise unless ``values`` is a tensor of finite numbers, with ``ndim`` dimensions if given."""
-    if not isinstance(values, Tensor) or values.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor; got {type(values).__name__}.")
-    if values.ndim == 0 or values.shape[-1] == 0:
-        raise ValueError(f"{name} must have a last dimension above 0; got {tuple(values.shape)}.")
-    if ndim is not None and (values.ndim != ndim or values.numel() == 0):
-        raise ValueError(
-            f"{name} must have {ndim} dimensions, all above 0; got shape {tuple(values.shape)}."
-        )
-    if not values.isfinite().all():
-        raise ValueError(f"{name} holds NaN or infinity. Leave out what was not observed.")
-
-
-def common_dtype(*tensors: Tensor) -> torch.dtype:
-    """Give the type that holds all these, of single precision at least."""
-    dtype = torch.float32
-    for tensor in tensors:
-        dtype = torch.promote_types(dtype, tensor.dtype)
-    return dtype
 
 
 def as_operator(
@@ -163,13 +145,21 @@ def bound_norm(operator: Operator, example: Tensor) -> float:
     return _NORM_MARGIN * math.sqrt(float(there) * float(back))
 
 
+@torch.no_grad()
+def estimate_row_norms(operator: Operator, example: Tensor) -> Tensor:
+    """Give the norm of each row of the map's matrix, from products with random inputs."""
+    images = (operator.forward(_random_row(example, seed)) for seed in range(_N_PROBES))
+    energy = functools.reduce(torch.add, (image[0].abs().square() for image in images))
+    return (energy / _N_PROBES).sqrt()
+
+
 def minres(
     symmetric: Map, target: Tensor, *, tolerance: float, max_iterations: int
-) -> tuple[Tensor, bool]:
+) -> tuple[Tensor, Tensor]:
     """Solve ``symmetric(x) = target`` for each row (Paige and Saunders, 1975).
 
     The map has a norm near 1. Where it is singular, ``x`` is a least-squares solution.
-    Also tells whether every row finished.
+    Also tells which rows finished.
     """
     residual = length(target)
     enough, singular = tolerance * residual, torch.finfo(target.dtype).eps ** 0.5
@@ -190,7 +180,7 @@ def minres(
         x, residual = x + cos * residual * step, -sin * residual
         active = active & (residual.abs() > enough)
         if not active.any():
-            return x, True
+            break
         last_direction, direction = direction, step
         last_basis, basis, beta = basis, image / nonzero(next_beta), next_beta
-    return x, False
+    return x, ~active[:, 0]

@@ -9,13 +9,21 @@ import math
 import torch
 from torch import Tensor
 
-from torchhdr.sparse.operators import Operator, length, minres, nonzero
+from torchhdr.sparse.operators import (
+    Operator,
+    bound_norm,
+    estimate_row_norms,
+    length,
+    minres,
+    nonzero,
+)
 from torchhdr.sparse.problem import Point, Problem, beyond_ellipsoid, clip, shrink
 
 _CHECK_EVERY = 20
 _ENOUGH_DECAY = 0.2  # of the fixed-point residual, for a restart
 _LONGEST_RUN = 0.36  # share of all iterations so far, without one
 _LEAST_SQUARES_ITERATIONS = 200
+_UNEVEN = 5  # a ratio of row norms that is more than the error of their estimates
 
 
 def solve_with_matrix(
@@ -39,8 +47,7 @@ def solve_with_matrix(
     white = Problem(
         Operator.from_matrix(right), problem.analysis, reached / weights, radius, weights
     )
-    # Damping keeps noise in weak directions from setting the scale of the steps.
-    start = (reached * weights / (weights.square() + radius.square())) @ right.conj()
+    start = _damped(reached, weights, radius) @ right.conj()
     point, gap, n_iterations = _iterate(white, start, tolerance, max_iterations)
     dual = point.dual / weights
     dual = dual @ left.mT - missed * (length(dual) * (radius > 0) / nonzero(radius))
@@ -50,7 +57,7 @@ def solve_with_matrix(
 def solve_matrix_free(
     problem: Problem, tolerance: float, max_iterations: int
 ) -> tuple[Point, Tensor, int]:
-    """Use nothing but products with the operators."""
+    """Use nothing but products with the operators, and bring uneven rows to one norm."""
     forward, adjoint = problem.measure
     rounding, start = torch.finfo(problem.y.dtype).eps, adjoint(problem.y)
     nearest, _ = minres(
@@ -60,17 +67,37 @@ def solve_matrix_free(
         max_iterations=_LEAST_SQUARES_ITERATIONS,
     )
     missed = problem.y - forward(nearest)
-    proven = length(adjoint(missed)) <= rounding**0.5 * length(missed)
+    norms = estimate_row_norms(problem.measure, start[:1])
+    # A row that is only rounding must not be raised to the level of the rest.
+    norms = norms.where(norms > 100 * rounding * norms.max(), nonzero(norms.max()))
+    uneven = norms.max() > _UNEVEN * norms.min()
+    proven = length(adjoint(missed)) <= rounding**0.5 * length(missed * norms / norms.max())
     _check_feasible(length(missed) * proven, problem.radius, tolerance)
-    return _iterate(problem, start, tolerance, max_iterations)
+    if not uneven:
+        return _iterate(problem, start, tolerance, max_iterations)
+    weights = norms * bound_norm(_rows_divided(problem.measure, norms), start[:1])
+    measure = _rows_divided(problem.measure, weights)
+    even = Problem(measure, problem.analysis, problem.y / weights, problem.radius, weights)
+    start = measure.adjoint(_damped(problem.y, weights, problem.radius))
+    point, gap, n_iterations = _iterate(even, start, tolerance, max_iterations)
+    return point._replace(dual=point.dual / weights), gap, n_iterations
+
+
+def _rows_divided(operator: Operator, divisors: Tensor) -> Operator:
+    return Operator(lambda y: y / divisors, lambda y: y / divisors).after(operator)
+
+
+def _damped(y: Tensor, weights: Tensor, radius: Tensor) -> Tensor:
+    """Divide by the weights, but keep noise in weak directions from setting the steps' scale."""
+    return y * weights / (weights.square() + radius.square())
 
 
 def _check_feasible(distance: Tensor, radius: Tensor, tolerance: float) -> None:
     infeasible = distance > radius + tolerance
     if infeasible.any():
         raise ValueError(
-            f"The problem is infeasible for {int(infeasible.sum())} of the signals: nothing "
-            f"comes closer to y than {float(distance[infeasible].max()):.3g} times its norm. "
+            "The problem is infeasible: for some signal, nothing comes closer to y than "
+            f"{float(distance[infeasible].max()):.3g} times its norm. "
             "Raise noise_level to that distance or more."
         )
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchhdr.core.chunks import split_rows
 from torchhdr.core.fitted import evaluating
 from torchhdr.sparse.reduction import reduce_atoms
 from torchhdr.trees.exact import ExactTrees
@@ -72,8 +73,8 @@ def _sum_by_group(network: TreeNetwork, rows: Tensor, groups: Tensor) -> Tensor:
     shape = (int(groups.max()) + 1, len(_output_of_each_tree(trees)), width)
     sums = rows.new_zeros(shape, dtype=torch.float64)
     widest = max(level.trees.activations_per_row for level in network.levels)
-    size = max(1, _ACTIVATIONS_PER_CHUNK // (widest * width))
-    for chunk, group in zip(rows.split(size), groups.split(size), strict=True):
+    size = _ACTIVATIONS_PER_CHUNK // (widest * width)
+    for chunk, group in zip(split_rows(rows, size), split_rows(groups, size), strict=True):
         coded = network.codes(network.earlier(chunk.double())[-1])
         if isinstance(trees, ExactTrees):
             by_tree = trees.value[trees.splits(coded)]

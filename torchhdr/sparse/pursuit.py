@@ -6,21 +6,24 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.checks import check_counts, check_positive
+from torchhdr.core.chunks import split_rows
 from torchhdr.core.compiled import can_run_compiled
 from torchhdr.core.solution import Solution
+from torchhdr.sparse.checks import check_numbers, common_dtype, judge_gaps
 from torchhdr.sparse.homotopy import follow_paths
 from torchhdr.sparse.implicit import attach_gradient
 from torchhdr.sparse.operators import (
     LinearMap,
     as_operator,
     bound_norm,
-    check_numbers,
-    common_dtype,
     length,
     nonzero,
 )
 from torchhdr.sparse.primal_dual import solve_matrix_free, solve_with_matrix
 from torchhdr.sparse.problem import Point, Problem
+
+_SIGNALS_PER_CHUNK = 2**14  # on a CPU, where larger temporaries are fresh pages each time
+_REMEDY = "Raise max_iterations; or if an operator is a pair of functions, pass its matrix."
 
 
 def basis_pursuit(
@@ -44,7 +47,7 @@ def basis_pursuit(
         noise_level: A bound on the Euclidean norm of the noise: one, or one for each signal.
         tolerance: On the gap, which is the largest of the relative duality gap, primal
             infeasibility and dual infeasibility. If None, 1e-6, or 1e-5 in single precision.
-        max_iterations: Signals that need more come back with ``converged`` false.
+        max_iterations: Signals that need more come back with ``converged`` false, and a warning.
 
     Raises:
         ValueError: If the shapes do not match, the two functions are not adjoint, or no
@@ -74,9 +77,11 @@ def l1_synthesis(
 ) -> Solution:
     """Give the signal ``Dz``, where ``z`` minimizes ``|z|_1`` subject to ``|ADz - y|_2 <= noise``.
 
-    ``dictionary`` is ``D``, of shape ``(n_features, n_atoms)``, or a pair of functions.
-    The rest is as for :func:`basis_pursuit`. The signal can be unique where ``z`` is not;
-    for one such ``z``, call ``basis_pursuit(A @ D, y)``.
+    The signal can be unique where ``z`` is not; for one such ``z``, call
+    ``basis_pursuit(A @ D, y)``. Other arguments are as in :func:`basis_pursuit`.
+
+    Args:
+        dictionary: ``D``, of shape ``(n_features, n_atoms)``, or a pair of functions.
     """
     maps = {"operator": operator, "dictionary": dictionary}
     return _pursue(maps, y, noise_level, tolerance, max_iterations)
@@ -93,8 +98,10 @@ def l1_analysis(
 ) -> Solution:
     """Minimize ``|Wx|_1`` subject to ``|Ax - y|_2 <= noise_level``.
 
-    ``analysis`` is ``W``, of shape ``(n_coefficients, n_features)``, or a pair of functions.
-    The rest is as for :func:`basis_pursuit`.
+    Other arguments are as in :func:`basis_pursuit`.
+
+    Args:
+        analysis: ``W``, of shape ``(n_coefficients, n_features)``, or a pair of functions.
 
     Example:
         >>> first_and_last, differences = torch.eye(4)[[0, 3]], torch.eye(4).diff(dim=0)
@@ -153,18 +160,24 @@ def _pursue(
         else:
             gain = float(length(matrix.detach()).max()) or 1.0
             matrix = matrix.detach() / gain
-        peak = nonzero(rows.detach().abs().amax(-1, keepdim=True))
-        size = peak * nonzero(length(rows.detach() / peak))
-        problem = Problem(
-            measure.divided(gain), analysis, rows / size, (radius / size).clamp(max=2)
-        )
-        with torch.no_grad():
-            point, gap, n_iterations = _solve(problem, matrix, rounding, tolerance, max_iterations)
-        x = attach_gradient(problem, point, tolerance) if torch.is_grad_enabled() else point.x
-        x = x * (size / gain)
-        x = x if synthesis is None else synthesis.forward(x)
-    solution, gap = x.reshape(batch + signal.shape[1:]).to(dtype), gap.reshape(batch)
-    return Solution(solution, gap <= tolerance, gap.to(dtype.to_real()), n_iterations)
+        measure = measure.divided(gain)
+
+        def solve(rows: Tensor, radius: Tensor) -> tuple[Tensor, Tensor, int]:
+            peak = nonzero(rows.detach().abs().amax(-1, keepdim=True))
+            size = peak * nonzero(length(rows.detach() / peak))
+            problem = Problem(measure, analysis, rows / size, (radius / size).clamp(max=2))
+            with torch.no_grad():
+                point, gap, n_steps = _solve(problem, matrix, rounding, tolerance, max_iterations)
+            x = attach_gradient(problem, point, tolerance) if torch.is_grad_enabled() else point.x
+            x = x * (size / gain)
+            return (x if synthesis is None else synthesis.forward(x)).to(dtype), gap, n_steps
+
+        chunk = _SIGNALS_PER_CHUNK if rows.is_cpu else len(rows)
+        parts = map(solve, split_rows(rows, chunk), split_rows(radius, chunk))
+        solutions, gaps, n_steps = zip(*parts, strict=True)
+    solution, gap = torch.cat(solutions).view(batch + signal.shape[1:]), torch.cat(gaps).view(batch)
+    converged = judge_gaps(gap, tolerance, _REMEDY, stacklevel=3)
+    return Solution(solution, converged, gap.to(dtype.to_real()), max(n_steps))
 
 
 def _solve(

@@ -12,7 +12,8 @@ import torch
 from scipy import optimize, special
 from torch import Tensor
 
-from torchhdr.sparse.operators import check_numbers
+from torchhdr.core.checks import check_counts
+from torchhdr.sparse.checks import check_numbers
 
 _TIGHT = 1e-7  # the linear programs' own tolerance
 
@@ -35,8 +36,12 @@ class CircumangleBound(NamedTuple):
 def statistical_dimension(n_nonzero: float, n_features: int, *, is_complex: bool = False) -> float:
     """Give the number of measurements at which basis pursuit recovers half of such signals.
 
-    This closed form is slightly above the true dimension. With ``is_complex``, both the
-    signal and the measurements are complex.
+    This closed form is slightly above the true dimension.
+
+    Args:
+        n_nonzero: The signal's non-zero entries.
+        n_features: Its length.
+        is_complex: Whether both the signal and the measurements are complex.
 
     Example:
         >>> round(statistical_dimension(20, 512))
@@ -51,10 +56,8 @@ def statistical_dimension(n_nonzero: float, n_features: int, *, is_complex: bool
         if is_complex:
             on, off = 1 + scale**2 / 2, bell - math.sqrt(2 * math.pi) * scale * tail
         else:
-            on, off = (
-                1 + scale**2,
-                2 * ((1 + scale**2) * tail - scale * bell / math.sqrt(2 * math.pi)),
-            )
+            on = 1 + scale**2
+            off = 2 * (on * tail - scale * bell / math.sqrt(2 * math.pi))
         return float(n_nonzero * on + (n_features - n_nonzero) * off)
 
     return float(optimize.minimize_scalar(distance, bounds=(0, 10)).fun) if n_nonzero else 0.0
@@ -71,6 +74,7 @@ def synthesis_dimension(
         n_draws: Gaussian vectors to project on the cone, each by non-negative least squares.
         seed: Of those.
     """
+    check_counts(n_draws=n_draws)
     if n_draws < 2:
         raise ValueError(f"n_draws must be 2 or more; got {n_draws}.")
     lines, rays, _ = _descent_cone(dictionary, signal)
@@ -86,7 +90,8 @@ def synthesis_dimension(
 def circumangle_bound(dictionary: Tensor, signal: Tensor) -> CircumangleBound:
     """Bound :func:`synthesis_dimension` from above, with no random draws.
 
-    The bound shows how the rate grows, but is too loose to plan with.
+    The bound shows how the rate grows, but is too loose to plan with. ``dictionary`` and
+    ``signal`` are as in that function.
 
     Example:
         >>> angle = circumangle_bound(torch.eye(8), torch.eye(8)[0]).angle

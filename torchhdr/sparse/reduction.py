@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from torchhdr.sparse.operators import check_numbers, common_dtype, length, nonzero
+from torchhdr.sparse.checks import check_numbers, common_dtype
+from torchhdr.sparse.operators import length, nonzero
 
 _DEPENDENT = 1e-13  # a singular value, over the largest
 _SPENT = 1e-12  # of a weight that began at 1

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Sequence
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from torchhdr.core.checks import check_counts, check_fitted, check_shares
 from torchhdr.core.fitted import FittedModule
+from torchhdr.sparse.checks import check_numbers, common_dtype
 from torchhdr.sparse.haar import haar_basis, haar_levels
-from torchhdr.sparse.operators import check_numbers, common_dtype
 
 
 def sampling_density(
@@ -50,8 +50,7 @@ def sampling_density(
     check_numbers("basis", basis, ndim=2)
     if (levels is None) != (sparsity is None) or not (support is None or levels is None):
         raise ValueError("Give one prior: either support, or both levels and sparsity.")
-    if not 0 <= hedge <= 1:
-        raise ValueError(f"hedge must be from 0 to 1; got {hedge}.")
+    check_shares(hedge=hedge, ends=True)
     basis = basis.detach().to(common_dtype(basis))
     energy = basis.abs().square()
     if blocks is not None:
@@ -95,8 +94,11 @@ def fourier_haar_density(
 ) -> Tensor:
     """Give :func:`sampling_density` for frequencies and Haar wavelets, without their matrix.
 
-    ``sparsity`` has a count for each level of :func:`haar_levels`. ``blocks`` has this
-    ``shape``, in the layout of ``torch.fft.fftn``, and so has the result if it is None.
+    Args:
+        shape: The signal's; powers of two.
+        sparsity: A count for each level of :func:`haar_levels`.
+        blocks: Of this ``shape``, in the layout of ``torch.fft.fftn``; so is the result if None.
+        hedge: As in :func:`sampling_density`.
     """
     levels, dictionary = haar_levels(shape), haar_basis(shape)
     if blocks is not None:
@@ -192,8 +194,9 @@ class SamplingMask(FittedModule):
                 f"density has {n_blocks} blocks, so blocks must run to {n_blocks - 1}."
             )
         n_possible = torch.inf if replacement else int(density.count_nonzero())
-        if not isinstance(n_draws, int | np.integer) or not 0 < n_draws <= n_possible:
-            raise ValueError(f"n_draws must be an integer from 1 to {n_possible}; got {n_draws}.")
+        check_counts(n_draws=n_draws)
+        if n_draws > n_possible:
+            raise ValueError(f"n_draws must be from 1 to {n_possible}; got {n_draws}.")
 
         chance = density.detach().flatten().to("cpu", torch.float64)
         draw = _draw_independently if replacement else _draw_distinct
@@ -212,14 +215,13 @@ class SamplingMask(FittedModule):
         return x.flatten(-self.kept.ndim).index_select(-1, self.index)
 
     def adjoint(self, y: Tensor) -> Tensor:
-        """Put measurements back in their places, among zeros."""
+        """Put the measurements ``y`` back in their places, among zeros."""
         self._check_shape(y, self.index.shape)
         zeros = y.new_zeros(*y.shape[:-1], self.kept.numel())
         return zeros.index_copy(-1, self.index, y).unflatten(-1, self.kept.shape)
 
     def _check_shape(self, values: Tensor, shape: torch.Size) -> None:
-        if not self.kept.numel():
-            raise RuntimeError("This mask is empty. Use from_density, or load a state dict.")
+        check_fitted(self, self.kept.numel() > 0, "from_density")
         if values.shape[-len(shape) :] != shape:
             raise ValueError(
                 f"This mask needs a shape that ends in {tuple(shape)}; got {tuple(values.shape)}."

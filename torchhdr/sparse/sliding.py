@@ -75,9 +75,8 @@ class Fit(NamedTuple):
 
         with torch.no_grad():
             turning = 1j * modulus[..., None] * waves
-            jacobian = torch.view_as_real(torch.cat([waves, turning, turning * slopes], 1)).flatten(
-                2
-            )
+            derivatives = torch.cat([waves, turning, turning * slopes], 1)
+            jacobian = torch.view_as_real(derivatives).flatten(2)
             bend = [modulus * moment.real for moment in (zeroth, first, second)]
             own = [0 * modulus, zeroth.imag, first.imag]
             own += [zeroth.imag, bend[0], bend[1], first.imag, bend[1], bend[2]]
@@ -139,12 +138,17 @@ def find_peaks(dual: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return value.conj() * (best > 0), place + move
 
 
+def offsets(position: Tensor, n: int) -> Tensor:
+    """Give the shortest way round the circle from each spike to each other."""
+    return (position[:, None] - position[..., None] + n / 2) % n - n / 2
+
+
 def merge_and_sort(measure: Tensor, n: int) -> Tensor:
     """Join spikes that have met, put the rest in order, and trim the padding."""
     modulus, phase, position = measure.unbind(1)
     if not measure.numel():
         return measure
-    offset = (position[:, None] - position[..., None] + n / 2) % n - n / 2
+    offset = offsets(position, n)
     # Each spike joins the first living one that is near, which may be itself.
     near = (offset.abs() < _SAME_PLACE) & (modulus > 0)[..., None]
     share = (near & (near.cumsum(1) == 1)) * modulus[:, None]

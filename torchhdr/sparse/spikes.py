@@ -13,13 +13,19 @@ from torch import Tensor
 
 from torchhdr.core.checks import check_counts, check_positive
 from torchhdr.core.solution import Solution
-from torchhdr.sparse.operators import check_numbers, common_dtype, inner, length, nonzero
-from torchhdr.sparse.sliding import Fit, find_peaks, merge_and_sort
+from torchhdr.sparse.checks import check_numbers, common_dtype, judge_gaps
+from torchhdr.sparse.operators import inner, length, nonzero
+from torchhdr.sparse.sliding import Fit, find_peaks, merge_and_sort, offsets
 
 _NOISE_FLOOR = 1e-4  # without one, the objective has a kink wherever the fit is exact
 _STRONG_PEAK = 0.5  # share of the highest peak; side lobes reach 0.22
 _STRONG_EXCESS = 0.05  # share of its excess over 1; less is the rounding of earlier slides
 _PATIENCE = 3  # iterations that barely lower the objective, as around spikes too close to part
+# Easy signals end within these iterations. Close spikes lie in flat valleys, where the gap falls
+# only as the root of the objective's error, so later slides are tighter.
+_EASY_ITERATIONS, _TIGHTER = 2, 1e-5
+_CROWDED = 1.5  # a distance between spikes, in units of 1 / n
+_REMEDY = "Raise max_iterations; or if spikes are closer than 1 / n, tolerance or penalty."
 _HANKEL_ROWS, _HANKEL_BATCH = 257, 32  # at most, which bounds time and memory
 
 
@@ -34,6 +40,11 @@ class Spikes(NamedTuple):
 
 def fourier_coefficients(positions: Tensor, amplitudes: Tensor, max_frequency: int) -> Tensor:
     """Give ``sum_j amplitudes[j] * exp(-2 pi i k positions[j])``, for ``|k| <= max_frequency``.
+
+    Args:
+        positions: On the circle of length 1.
+        amplitudes: Real or complex.
+        max_frequency: The highest ``k``.
 
     Shape:
         positions, amplitudes: ``(*, n_spikes)``
@@ -62,9 +73,11 @@ def beurling_lasso(
         penalty: Above ``1 / sqrt(n)``; lower finds more spikes. If None, it is chosen for
             each signal so that noise alone seldom passes.
         refit: Whether to finish with least squares over the spikes found. The penalty shrinks
-            amplitudes and inflates the noise, and this undoes both.
+            amplitudes and inflates the noise, and splits close spikes into clusters; this undoes
+            all three.
         tolerance: On the relative duality gap, before any refit.
-        max_iterations: Each adds spikes, then moves them all.
+        max_iterations: Each adds spikes, then moves them all. Signals that need more come back
+            with ``converged`` false, and a warning.
 
     Example:
         >>> y = fourier_coefficients(torch.tensor([0.2, 0.7]), torch.tensor([1.0, -2.0]), 20)
@@ -93,7 +106,7 @@ def beurling_lasso(
     with torch.inference_mode():  # which, unlike no_grad, also quickens small operations
         measure, gap, n_iterations = _frank_wolfe(fit, tolerance, max_iterations)
         if refit:
-            measure = merge_and_sort(last_fit.slide(measure, tolerance * _NOISE_FLOOR), n)
+            measure = _refit(last_fit, measure, tolerance * _NOISE_FLOOR)
     measure, gap = measure.clone(), gap.clone()
     if rows.requires_grad and measure.numel():
         # A Newton step from the optimum is nothing, but its derivative is the solution's.
@@ -101,15 +114,46 @@ def beurling_lasso(
         measure = measure + (step - step.detach())
 
     modulus, phase, position = measure.unbind(1)
-    # Each spike takes three of the 2n real numbers in y.
-    freedom = (n - 1.5 * refit * (modulus > 0).sum(-1, keepdim=True).double()).clamp(min=1)
-    noise = size * length(fit.evaluate(measure).residual) / freedom.sqrt()
+    noise = size * length(fit.evaluate(measure).residual) / _freedom(refit * modulus, n).sqrt()
     shape = (*batch, measure.shape[-1])
     amplitudes = (size * modulus * torch.exp(1j * phase)).to(dtype.to_complex()).reshape(shape)
     positions = (position / n).to(dtype).reshape(shape) % 1  # rounding may have reached 1
     spikes = Spikes(positions, amplitudes, *(t.to(dtype).view(batch) for t in (noise, chosen)))
     gap = gap.view(batch)
-    return Solution(spikes, gap <= tolerance, gap.to(dtype), n_iterations)
+    converged = judge_gaps(gap, tolerance, _REMEDY, stacklevel=2)
+    return Solution(spikes, converged, gap.to(dtype), n_iterations)
+
+
+def _refit(fit: Fit, measure: Tensor, tolerance: float) -> Tensor:
+    """Finish by least squares, and thin each cluster while it fits as well with a spike fewer."""
+    n = fit.y.shape[-1]
+    clustered = _crowded(measure, n)  # before the slide, in which spare spikes drift off
+    measure = fit.slide(measure, tolerance)
+    rows = torch.arange(len(measure), device=measure.device)
+    while len(rows := rows[(clustered[rows] & (measure[rows, 0] > 0)).sum(-1) > 1]):
+        own, full = fit.select(rows), measure[rows]
+        thinned = full.clone()
+        moduli = full[:, 0].where(clustered[rows] & (full[:, 0] > 0), math.inf)
+        thinned[:, 0].scatter_(1, moduli.argmin(1, keepdim=True), 0.0)
+        thinned = own.slide(thinned, tolerance)
+        before, after = (length(own.evaluate(m).residual).square() for m in (full, thinned))
+        variance = (before / _freedom(full[:, 0], n)).clamp(min=_NOISE_FLOOR**2)
+        needless = (after - before <= 2 * math.log(n) * variance)[:, 0]
+        rows = rows[needless]
+        measure[rows] = thinned[needless]
+    return merge_and_sort(measure, n)
+
+
+def _crowded(measure: Tensor, n: int) -> Tensor:
+    """Mark the spikes that have another close by."""
+    alive = measure[:, 0] > 0
+    near = (offsets(measure[:, 2], n).abs() < _CROWDED) & alive[:, None]
+    return alive & (near.sum(-1) > 1)
+
+
+def _freedom(modulus: Tensor, n: int) -> Tensor:
+    """Count the coefficients left to the noise: each spike takes three of 2n real numbers."""
+    return (n - 1.5 * (modulus > 0).sum(-1, keepdim=True).double()).clamp(min=1)
 
 
 def _choose_penalty(y: Tensor) -> Tensor:
@@ -156,6 +200,7 @@ def _frank_wolfe(fit: Fit, tolerance: float, max_iterations: int) -> tuple[Tenso
         measure = torch.cat([measure, torch.stack([moduli, peaks.angle(), places], 1)], -1)
         rows, fit = rows[going], fit.select(going)
         last_value, n_stalls = value[going], n_stalls[going]
-        measure = fit.slide(merge_and_sort(measure[going], n), tolerance)
+        precision = tolerance * (1 if iteration <= _EASY_ITERATIONS else _TIGHTER)
+        measure = fit.slide(merge_and_sort(measure[going], n), precision)
         measure = merge_and_sort(measure, n)[..., :n]  # a minimizer needs no more than n spikes
     return result[..., : int((result[:, 0] > 0).any(0).sum())], gaps, iteration
