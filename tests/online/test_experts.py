@@ -187,7 +187,7 @@ def test_bad_losses_are_refused_and_change_nothing(cls):
         with pytest.raises(ValueError, match="losses"):
             rule.update(torch.tensor(losses))
     assert_close(rule.state_dict(), cls(2).state_dict())
-    with pytest.raises(RuntimeError, match="no expert yet"):
+    with pytest.raises(RuntimeError, match="Call add_experts"):
         cls().update(torch.ones(2))
 
 

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import as_floats, check_counts, check_finite
+from torchhdr.core.checks import as_floats, check_counts, check_finite, check_fitted
+from torchhdr.core.chunks import split_rows
 from torchhdr.core.fitted import FixedDtypeModule, fitting
 from torchhdr.online import experts_cpu
 
@@ -37,7 +38,7 @@ class ExpertRule(FixedDtypeModule):
         raise NotImplementedError
 
     def add_experts(self, count: int = 1) -> None:
-        """Let more experts join, after the present ones."""
+        """Let ``count`` more experts join, after the present ones."""
         raise NotImplementedError
 
     def _play(self, losses: Tensor) -> Tensor:
@@ -45,8 +46,7 @@ class ExpertRule(FixedDtypeModule):
         raise NotImplementedError
 
     def _check_experts(self, name: str, values: Tensor) -> None:
-        if not self.n_experts:
-            raise RuntimeError("There is no expert yet. Call add_experts, or load a state dict.")
+        check_fitted(self, self.n_experts > 0, "add_experts")
         if values.shape[-1:] != (self.n_experts,):
             raise ValueError(
                 f"{name} must end in {self.n_experts} experts; got shape {tuple(values.shape)}."
@@ -62,7 +62,10 @@ class ExpertRule(FixedDtypeModule):
         return (forecasts * self.weights.to(forecasts)).sum(-1)
 
     def update(self, losses: Tensor) -> Tensor:
-        """Play one round ``(n_experts,)``, or many ``(n_rounds, n_experts)``.
+        """Play one round, or many.
+
+        Args:
+            losses: ``(n_experts,)``, or ``(n_rounds, n_experts)``.
 
         Returns:
             The weights that each round was played with, before its losses were known; in
@@ -98,7 +101,7 @@ class _FixedExperts(ExpertRule):
         return len(self.total_loss)
 
     def add_experts(self, count: int = 1) -> None:
-        """Let more experts join, before the first round."""
+        """Let ``count`` more experts join, before the first round."""
         check_counts(count=count)
         if self.n_rounds > 0:
             raise RuntimeError(
@@ -114,6 +117,9 @@ class DecreasingHedge(_FixedExperts):
 
     The regret is at most ``sqrt(n_rounds * log(n_experts))``, and stays bounded when losses are
     independent with one best expert (Mourtada and Gaïffas, 2019).
+
+    Args:
+        n_experts: How many there are; with 0, add them later or load a state dict.
 
     Example:
         >>> rule = DecreasingHedge(2)
@@ -148,6 +154,9 @@ class AdaHedge(_FixedExperts):
 
     The rate is ``log(n_experts) / gap``, and the regret is at most ``2 * gap`` (de Rooij, van
     Erven, Grünwald and Koolen, 2014).
+
+    Args:
+        n_experts: How many there are; with 0, add them later or load a state dict.
     """
 
     gap: Tensor  # (), the mixability gap so far
@@ -173,10 +182,10 @@ class AdaHedge(_FixedExperts):
 def exponential_weights(total: Tensor, losses: Tensor, rates: Tensor) -> tuple[Tensor, Tensor]:
     """Give each round's ``softmax(-rate * total loss before it)``, and the total after them all."""
     played = torch.empty(losses.shape, dtype=torch.float64, device=losses.device)
-    step = max(1, _LOSSES_PER_CHUNK // losses.shape[1]) if losses.is_cpu else len(losses)
-    for start in range(0, len(losses), step):
-        rounds = slice(start, start + step)
-        totals = torch.cat([total[None], losses[rounds]]).cumsum_(0)
+    size = _LOSSES_PER_CHUNK // losses.shape[1] if losses.is_cpu else len(losses)
+    chunks = (split_rows(values, size) for values in (losses, rates, played))
+    for own_losses, own_rates, own_played in zip(*chunks, strict=True):
+        totals = torch.cat([total[None], own_losses]).cumsum_(0)
         total = totals[-1].clone()
-        torch.softmax(totals[:-1].mul_(-rates[rounds, None]), 1, out=played[rounds])
+        torch.softmax(totals[:-1].mul_(-own_rates[:, None]), 1, out=own_played)
     return played, total

@@ -36,11 +36,16 @@ class _GrowingExperts(ExpertRule):
         return len(self.prior)
 
     def add_experts(self, count: int = 1, *, prior: float | None = None) -> None:
-        """Let experts join the next round, each with this prior, or ``1 / (round * count)``."""
+        """Let experts join the next round.
+
+        Args:
+            count: How many.
+            prior: Each one's weight before normalizing; if None, ``1 / (round * count)``.
+        """
         check_counts(count=count)
         prior = 1 / ((int(self.n_rounds) + 1) * count) if prior is None else prior
         if not 1e-100 < prior < 1e100:
-            raise ValueError(f"prior must be positive and finite; got {prior!r}.")
+            raise ValueError(f"prior must be positive, from 1e-100 to 1e100; got {prior!r}.")
         with fitting():
             priors = self.prior.new_full((count,), prior)
             for name, values in (self._entries(priors) | {"prior": priors}).items():
@@ -51,6 +56,9 @@ class FreshMarkovHedge(_GrowingExperts):
     """Competes with every sequence of experts that switches only to newcomers.
 
     A newcomer enters with its prior's share of the weight. In between, this is Bayes' rule.
+
+    Args:
+        n_experts: How many start. More may join at any round.
     """
 
     penalty: Tensor  # (n_experts,), minus the log of each weight, on the scale of the priors
@@ -77,6 +85,9 @@ class GrowingHedge(FreshMarkovHedge):
 
     A newcomer is credited with the loss that the mixture itself has suffered so far.
 
+    Args:
+        n_experts: How many start. More may join at any round.
+
     Example:
         >>> rule = GrowingHedge(1)
         >>> _ = rule.update(torch.ones(3, 1))
@@ -89,6 +100,7 @@ class GrowingHedge(FreshMarkovHedge):
         """Play rounds, as :meth:`ExpertRule.update` does.
 
         Args:
+            losses: ``(n_experts,)``, or ``(n_rounds, n_experts)``.
             own_loss: From the weights played to the mixture's loss in each round. If None, the
                 mix loss: that is the same for log loss, and otherwise a bound on it.
         """
@@ -107,7 +119,11 @@ class GrowingHedge(FreshMarkovHedge):
 
 
 class GrowingMarkovHedge(_GrowingExperts):
-    """Competes with every sequence of experts, paying a logarithm for each switch."""
+    """Competes with every sequence of experts, paying a logarithm for each switch.
+
+    Args:
+        n_experts: How many start. More may join at any round.
+    """
 
     mass: Tensor  # (n_experts,), the weights, scaled to the sum of the priors
 
@@ -131,6 +147,9 @@ class GrowingSleepingMarkovHedge(_GrowingExperts):
     """For sequences that return to a few experts, each keeping weight asleep in between.
 
     Sleeping weight is charged the mix loss.
+
+    Args:
+        n_experts: How many start. More may join at any round.
     """
 
     awake: Tensor  # (n_experts,)

@@ -54,14 +54,14 @@ class ExpertMixture(nn.Module):
             self.rule.add_experts(len(self.models))
 
     def add(self, model: nn.Module) -> None:
-        """Add the model itself, which you may go on training."""
+        """Add the ``model`` itself, which you may go on training."""
         if not isinstance(model, nn.Module):
             raise TypeError(f"An expert must be an nn.Module; got {type(model).__name__}.")
         self.rule.add_experts()
         self.models.append(model)
 
     def add_checkpoint(self, model: nn.Module) -> None:
-        """Add a frozen copy of the model as it is now."""
+        """Add a frozen copy of the ``model`` as it is now."""
         frozen = copy.deepcopy(model).requires_grad_(False)
         frozen.zero_grad()
         self.add(frozen)
@@ -72,6 +72,10 @@ class ExpertMixture(nn.Module):
 
     def update(self, x: Tensor, y: Tensor) -> Tensor:
         """Play each row as a round. Call this before any of the models trains on these rows.
+
+        Args:
+            x: What the models take.
+            y: ``(n_rows,)``, labels from 0, or values within ``bounds``.
 
         Returns:
             The prediction for each row, made knowing only the targets before it.
