@@ -171,6 +171,13 @@ def test_a_cell_far_down_counts_like_any_other(read, first, last, value):
     np.testing.assert_equal(frame.n.iloc[[0, -1]].tolist(), [top, value])
 
 
+@pytest.mark.parametrize("block", [1, 2, 3, 5])
+def test_codes_are_found_across_blocks(read, monkeypatch, block):
+    monkeypatch.setattr("torchhdr.tables.columns._BYTES_PER_BLOCK", block)
+    frame = read("a,b,c\n" + "1,2,3\n" * 20 + "01,1e-05,03\n")
+    assert frame.iloc[-1].tolist() == ["01", 1e-5, "03"]
+
+
 def test_a_cell_far_down_settles_the_decimal_mark(read):
     start = "a;b\n" + "1.234;x\n" * 300
     assert read(start + "0.5;x\n").a[0] == 1.234

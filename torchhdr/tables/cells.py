@@ -16,7 +16,7 @@ from torchhdr.core.schema import MISSING_NUMBERS, MISSING_TEXT
 HOLES = frozenset(MISSING_TEXT + MISSING_NUMBERS)
 
 _CURRENCY = re.compile(r"^([+-]?)[$€£¥]\s?|\s?[$€£¥]$")
-_NEGATIVE = re.compile(r"^\((.+)\)$|^(.*[.,]\d+)-$")  # as in accounts; 5- may be a grade
+_NEGATIVE = re.compile(r"\((.+)\)|(.*[.,]\d+)-")  # as in accounts; 5- may be a grade
 _THOUSANDS = {".": " '’,", ",": " '’."}  # by decimal mark
 _NUMBERS = {
     mark: re.compile(
@@ -46,8 +46,10 @@ def _bare_number(value: str) -> str:
     """Drop a currency sign, and write the rest in ASCII, with any minus in front."""
     if value.isascii() and "$" not in value and value[-1] not in ")-":
         return value
-    value = _NEGATIVE.sub(r"-\1\2", unicodedata.normalize("NFKC", value).replace("−", "-"))
-    return _CURRENCY.sub(r"\1", value)
+    value = unicodedata.normalize("NFKC", value).replace("−", "-")
+    if negative := _NEGATIVE.fullmatch(value):
+        value = f"-{negative[1] or negative[2]}"
+    return _CURRENCY.sub(lambda match: match[1] or "", value)
 
 
 def _write_numbers(values: pd.Series, like: np.ndarray, decimal: str) -> pd.Series:

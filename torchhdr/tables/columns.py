@@ -10,6 +10,7 @@ from torchhdr.tables.cells import HOLES, Cells
 from torchhdr.tables.grid import Grid
 
 _N_FIRST_ROWS = 16
+_BYTES_PER_BLOCK = 2**18
 _HOLES = ["NaN", *(case(hole) for hole in HOLES for case in (str, str.upper, str.title))]
 # Earlier versions of pandas get the last digit wrong unless asked.
 _EXACT = {"float_precision": "round_trip"} if pd.__version__ < "3.1" else {}
@@ -40,10 +41,12 @@ def split_columns(grid: Grid, missing: Collection[str], text: Collection[str]) -
 def _spoil_codes(grid: Grid) -> Grid:
     """Turn leading zeros into letters, so that pandas takes no code such as 01234 for a number."""
     content = bytearray(grid.content)
-    chars = np.frombuffer(content, np.uint8)
-    before, zeros, after = chars[1:-2], chars[2:-1], chars[3:]
-    leading = (before < ord(".")) & (before != ord(",")) & (zeros == ord("0"))
-    found = np.flatnonzero(leading & (after - ord("0") < 10))
-    in_exponent = np.isin(chars[found], list(b"eE")) & np.isin(before[found], list(b"+-"))
-    zeros[found[~in_exponent]] = ord("x")
+    for start in range(0, len(content), _BYTES_PER_BLOCK):
+        chars = np.frombuffer(content, np.uint8)[start : start + _BYTES_PER_BLOCK + 3]
+        before, zeros, after = chars[1:-2], chars[2:-1], chars[3:]
+        # Gaps, blanks and signs all sort before the point.
+        leading = (before < ord(".")) & (before != ord(",")) & (zeros == ord("0"))
+        found = np.flatnonzero(leading & (after - ord("0") < 10))
+        in_exponent = np.isin(chars[found], list(b"eE")) & np.isin(before[found], list(b"+-"))
+        zeros[found[~in_exponent]] = ord("x")
     return grid._replace(content=content)

@@ -79,7 +79,7 @@ def read_text_rows(path: Path, separator: str | None) -> tuple[Rows, str]:
     text = GAP if decoded is None else str(decoded)
     if GAP in text:
         raise ValueError(f"{path} is not a table: expected CSV text, .parquet or .xlsx.")
-    text = text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    text = io.IncrementalNewlineDecoder(None, translate=True).decode(text.rstrip("\x1a"), True)
     separator = separator or max(_SEPARATORS, key=lambda option: _regularity(text, option))
     if len(separator) != 1:
         raise ValueError(f"separator must be one character; got {separator!r}.")
