@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint api
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,9 @@ lint: .venv/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+api: .venv/installed
+	$(BIN)/python docs/make_api.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

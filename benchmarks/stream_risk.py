@@ -40,7 +40,7 @@ def debiased(n_draws: int) -> None:
     """Compare with least squares after mean imputation, as the rows grow."""
     print_header("masks", "correlation", "method", *(f"{n:,} rows" for n in SIZES), "slope")
     for masks, neighbours in [("independent", 0.5), ("two blocks", 0.5), ("independent", 0.9)]:
-        risks, covariance = np.zeros((2, len(SIZES))), correlations(10, neighbours)
+        risks, covariance = np.zeros((3, len(SIZES))), correlations(10, neighbours)
         for seed in range(n_draws):
             generator = np.random.default_rng(seed)
             truth = generator.normal(size=10)
@@ -48,12 +48,10 @@ def debiased(n_draws: int) -> None:
             for i, n in enumerate(SIZES):
                 filled = np.where(np.isnan(x[:n]), SimpleImputer().fit(x[:n]).statistics_, x[:n])
                 imputed = linear_model.Ridge(1e-9).fit(filled, y[:n])
-                errors = (
-                    np.array([DebiasedSGDRegressor().fit(x[:n], y[:n]).coef_, imputed.coef_])
-                    - truth
-                )
+                ours = DebiasedSGDRegressor().fit(x[:n], y[:n])
+                errors = np.array([ours.coef_, ours.sgd_coef_, imputed.coef_]) - truth
                 risks[:, i] += (errors @ covariance * errors).sum(1) / (2 * n_draws)
-        for method, curve in zip(("debiased SGD", "mean imputation"), risks, strict=True):
+        for method, curve in zip(("coef_", "sgd_coef_", "mean imputation"), risks, strict=True):
             slope = np.polyfit(np.log(SIZES), np.log(curve), 1)[0]
             print_row([masks, neighbours, method, *curve, slope])
 

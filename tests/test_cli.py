@@ -130,3 +130,23 @@ def test_impute_invents_nothing_for_an_empty_column(capsys):
     assert left.unknown == len(FRAME)
     assert left.drop("unknown").sum() == 0
     assert "unknown" in report
+
+
+def test_skipped_column_keeps_its_holes_and_the_rest_are_counted(tmp_path, capsys):
+    frame = mixed_frame(60)[0]
+    frame.to_csv(tmp_path / "in.csv", index=False)
+    options = ["--method=ppca", "--skip=wood", f"--output={tmp_path / 'out.csv'}"]
+    assert main(["impute", str(tmp_path / "in.csv"), *options]) == 0
+    filled = pd.read_csv(tmp_path / "out.csv")
+    assert filled.isna().sum().tolist() == [0, frame.wood.isna().sum(), 0]
+    assert f"trunk size: {frame['trunk size'].isna().sum()}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("target", "cause"), [("day", "holds dates"), ("name", "hardly repeats")])
+def test_dates_and_names_are_not_taken_for_classes(target, cause, tmp_path, capsys):
+    days = pd.to_datetime(["2020-01-01", "2021-01-01"] * 20)
+    frame = pd.DataFrame({"day": days, "name": [f"n{i}" for i in range(40)], "size": range(40)})
+    frame.to_csv(tmp_path / "in.csv", index=False)
+    options = [f"--target={target}", f"--output={tmp_path / 'model'}"]
+    assert main(["fit", str(tmp_path / "in.csv"), *options]) == 1
+    assert cause in capsys.readouterr().err

@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [
-    p for p in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "```python" in p.read_text("utf-8")
-]
+DOCS = {page: page.read_text("utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES = [page for page, text in DOCS.items() if "```python" in text and page.name != "api.md"]
 
 
 @pytest.fixture(autouse=True)
@@ -21,9 +20,24 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 def test_page_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", DOCS[page], re.DOTALL)
     assert blocks
     exec(compile("\n".join(blocks), page.name, "exec"), {})
+
+
+def test_api_reference_is_current():
+    rendered = runpy.run_path(str(ROOT / "docs/make_api.py"))["render"]()
+    assert DOCS[ROOT / "docs/api.md"] == rendered, "Run make api."
+
+
+@pytest.mark.parametrize("page", sorted(DOCS), ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", DOCS[page]):
+        target = (page.parent / file).resolve() if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
 def run(name):

@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     impute.add_argument(
         "--mnar", metavar="COLUMN", help="its holes depend on its own values; repeatable", **_LIST
     )
+    impute.add_argument("--skip", metavar="COLUMN", help="copy it as it is; repeatable", **_LIST)
     impute.add_argument("--output", metavar="CSV", help="default: standard output")
     return parser
 
@@ -99,16 +100,13 @@ def _fit(options: argparse.Namespace) -> None:
     check_destination(options.output, options.table)
     table = _read(options, text=options.drop).frame
     features, target = split_target(table, options.target)
-    absent = [name for name in options.drop if name not in features.columns]
-    if absent:
-        raise ValueError(f"--drop names {absent}, which are not among the features.")
-    features = features.drop(columns=options.drop)
+    features = _without(features, options.drop, "--drop")
     task = options.task or ("classification" if looks_like_classes(target) else "regression")
 
     print(f"{task} of {options.target!r} on {len(features):,} rows")
     if len(features) < len(table):
         print(f"left out: {len(table) - len(features):,} rows without a target")
-    columns = infer_schema(features, options.categorical).columns
+    columns = infer_schema(features, options.categorical, pool_rare=True).columns
     for kind in ("number", "category", "date", "ignored"):
         if names := [column.name for column in columns if column.kind == kind]:
             print(f"{kind}: {', '.join(names)}", flush=True)
@@ -121,10 +119,8 @@ def _fit(options: argparse.Namespace) -> None:
 
 
 def _predict(options: argparse.Namespace) -> None:
-    import pandas as pd
-
     from torchhdr.core.files import check_destination
-    from torchhdr.tables.write import to_csv_text
+    from torchhdr.tables.write import prediction_frame, to_csv_text
 
     if options.output:
         check_destination(options.output, options.table, options.model)
@@ -132,14 +128,8 @@ def _predict(options: argparse.Namespace) -> None:
     if not hasattr(model, "predict"):
         raise ValueError(f"{options.model} holds a {type(model).__name__}, which cannot predict.")
     table = _read(options, keep_empty=True, schema=model.schema_).frame
-    names = [target.name for target in model.targets_]
-    if hasattr(model, "predict_proba"):
-        probabilities = model.predict_proba(table)
-        result = pd.DataFrame(probabilities, columns=[f"probability_{c}" for c in model.classes_])
-        result.insert(0, names[0], model.classes_[probabilities.argmax(1)], allow_duplicates=True)
-    else:
-        result = pd.DataFrame(model.predict(table), columns=names)
-    _write(options, to_csv_text(result))
+    outputs = getattr(model, "predict_proba", model.predict)(table)
+    _write(options, to_csv_text(prediction_frame(outputs, model.targets_)))
 
 
 def _impute(options: argparse.Namespace) -> None:
@@ -152,16 +142,24 @@ def _impute(options: argparse.Namespace) -> None:
     if options.mnar and method == "sinkhorn":
         raise ValueError("--mnar needs --method low-rank or --method ppca.")
     settings = _fitting_options(options) | ({"mnar_columns": options.mnar} if options.mnar else {})
-    source = _read(options, keep_empty=True)
+    source = _read(options, keep_empty=True, text=options.skip)
+    table = _without(source.frame, options.skip, "--skip")
     imputer = getattr(torchhdr, _IMPUTERS[method])(**settings).set_output(transform="pandas")
-    holes = source.frame.isna()
+    filled = source.frame.copy()
     # An imputer puts 0 in a column without values, which in a file would pass for an estimate.
-    filled = imputer.fit_transform(source.frame).mask(holes & holes.all())
+    filled[table.columns] = imputer.fit_transform(table).mask(table.isna() & table.isna().all())
     _write(options, fill_source(source, filled))
-    left = filled.isna()
-    print(f"filled {(holes & ~left).sum().sum():,} cells", file=sys.stderr)
-    if len(names := left.columns[left.any()]):
+    counts = source.frame.isna().sum() - filled.isna().sum()
+    by_column = "".join(f"\n  {name}: {n:,}" for name, n in counts[counts > 0].items())
+    print(f"filled {counts.sum():,} cells{by_column}", file=sys.stderr)
+    if len(names := table.columns[filled[table.columns].isna().any()]):
         print(f"left unfilled, being empty or identifiers: {', '.join(names)}", file=sys.stderr)
+
+
+def _without(table: Any, names: list[str], flag: str) -> Any:
+    if absent := [name for name in names if name not in table.columns]:
+        raise ValueError(f"{flag} names {absent}, which are not among the features.")
+    return table.drop(columns=names)
 
 
 def _write(options: argparse.Namespace, text: str) -> None:

@@ -25,7 +25,7 @@ def test_coefficients_converge_where_mean_imputation_stalls(blocks, moments):
     x, y = gaussian_rows(100_000, blocks=blocks)
     model = DebiasedSGDRegressor(moments=moments).fit(x, y)
     imputed = LinearRegression().fit(np.nan_to_num(x), y)
-    assert excess_risk(model.coef_) < min(6e-4, excess_risk(imputed.coef_) / 10)
+    assert excess_risk(model.sgd_coef_) < min(6e-4, excess_risk(imputed.coef_) / 10)
     assert model.intercept_ == pytest.approx(3, abs=0.03)
     assert_allclose(model.observation_rates_, 0.7, atol=0.01)
 
@@ -34,8 +34,8 @@ def test_units_and_the_order_of_rows_do_not_matter():
     (x, y), units = gaussian_rows(20_000), np.array([1e-8, 1, 1e6, 3])
     model = DebiasedSGDRegressor().fit(x, y)
     moved = DebiasedSGDRegressor().fit((x + 1e5) * units, 1e9 + 1e3 * y)
-    assert_allclose(moved.coef_ * units / 1e3, model.coef_, rtol=1e-6)
-    assert excess_risk(DebiasedSGDRegressor().fit(x[y.argsort()], np.sort(y)).coef_) < 4e-3
+    assert_allclose(moved.sgd_coef_ * units / 1e3, model.sgd_coef_, rtol=1e-6)
+    assert excess_risk(DebiasedSGDRegressor().fit(x[y.argsort()], np.sort(y)).sgd_coef_) < 4e-3
 
 
 def test_a_stream_may_start_a_row_at_a_time_and_survive_saving(tmp_path):
@@ -46,8 +46,8 @@ def test_a_stream_may_start_a_row_at_a_time_and_survive_saving(tmp_path):
         model.partial_fit(x[rows], y[rows])
     model.save(tmp_path / "model")
     loaded = torchhdr.load(tmp_path / "model").partial_fit(x[10_000:], y[10_000:])
-    assert_array_equal(loaded.coef_, model.partial_fit(x[10_000:], y[10_000:]).coef_)
-    assert excess_risk(model.coef_) < 4e-3
+    assert_array_equal(loaded.sgd_coef_, model.partial_fit(x[10_000:], y[10_000:]).sgd_coef_)
+    assert excess_risk(model.sgd_coef_) < 4e-3
     assert_allclose(model.predict(x[:50]), DebiasedSGDRegressor().fit(x, y).predict(x[:50]))
 
 
@@ -56,8 +56,8 @@ def test_collinear_and_heavy_tailed_columns_never_diverge(tails):
     for seed in range(15):
         model = DebiasedSGDRegressor().fit(*collinear_rows(10_000, tails=tails, seed=seed))
         scale = model._fit.sgd.moments.standardization()[1].numpy()
-        assert np.linalg.norm(model.coef_ * scale[:6] / scale[6]) < 2
-        assert tails == 1 or model.coef_.sum() == pytest.approx(1, abs=0.3)
+        assert np.linalg.norm(model.sgd_coef_ * scale[:6] / scale[6]) < 2
+        assert tails == 1 or model.sgd_coef_.sum() == pytest.approx(1, abs=0.3)
 
 
 def test_ridge_and_several_targets_match_scikit_learn_on_the_complete_rows():

@@ -1,6 +1,7 @@
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from tests.data import mixed_frame
@@ -22,6 +23,9 @@ def test_config_trains_and_its_checkpoint_tests_and_reloads(name, tmp_path, monk
     checkpoint = fitted.trainer.checkpoint_callback.best_model_path
     tested = main(["test", *options, f"--ckpt_path={checkpoint}"])
     assert tested.trainer.callback_metrics["test_rmse"] > 0
+    predicted = main(["predict", *options, f"--ckpt_path={checkpoint}"])
+    written = pd.read_csv(Path(predicted.trainer.log_dir, "predictions.csv"))
+    assert written.y.tolist() == pytest.approx(fitted.model.predict(frame).tolist(), abs=1e-4)
     for model in (tested.model, TreeMLP.load_from_checkpoint(checkpoint, weights_only=True)):
         assert model.predict(frame).equal(fitted.model.predict(frame))
 

@@ -89,3 +89,10 @@ def test_resumed_run_keeps_its_bank(inside_tree_mlp, tmp_path, monkeypatch):
     assert trainer.global_step == 8
     assert torch.equal(layers[0].bank_ids, layers[1].bank_ids)
     assert not torch.equal(layers[0](X), layers[1](X))
+
+
+def test_a_column_of_outputs_meets_a_vector_of_targets_row_by_row():
+    x, y, head = torch.randn(40, 3), torch.randn(40), nn.Linear(3, 1)
+    module = SinkhornImputation(head, nn.MSELoss(), imputation_weight=0)
+    module.layer = SinkhornLayer(3).fit(x, n_steps=0)
+    torch.testing.assert_close(module.training_step((x, y)), (head(x)[:, 0] - y).square().mean())

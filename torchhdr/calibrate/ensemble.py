@@ -1,12 +1,14 @@
 """Calibrating a trained tree ensemble on the rows that it held out."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from torchhdr.calibrate.calibrator import SMPCalibrator
 from torchhdr.calibrate.intervals import ErrorBands
+from torchhdr.calibrate.shrinkage import Shrinkage
 from torchhdr.core.fitted import FittedModule
 from torchhdr.core.tasks import Task, log_loss
 from torchhdr.trees.ensemble import Ensemble, extrapolate
@@ -17,9 +19,10 @@ _MAX_ROWS = 100_000
 
 
 class EnsemblePredictor(FittedModule):
-    """A trained network, with what held-out rows have taught: a calibrator, or error bands.
+    """A trained network, with what held-out rows have taught.
 
-    Neither grows with the table, nor holds any row.
+    That is a calibrator for classes, and for values, error bands and perhaps a shrinkage.
+    None grows with the table, nor holds any row.
 
     Shape:
         input: ``(n_rows, n_features)``
@@ -28,6 +31,7 @@ class EnsemblePredictor(FittedModule):
 
     calibrator: SMPCalibrator | None
     bands: ErrorBands | None
+    shrinkage: Shrinkage | None
     offset: Tensor  # added to the network's values
 
     def __init__(self, network: Ensemble, offset: Tensor) -> None:
@@ -36,6 +40,7 @@ class EnsemblePredictor(FittedModule):
         self.register_buffer("offset", offset, persistent=False)
         self.register_optional("calibrator", SMPCalibrator)
         self.register_optional("bands", ErrorBands)
+        self.register_optional("shrinkage", Shrinkage)
 
     def calibrate_on_new_rows(self, x: Tensor, y: Tensor) -> None:
         """Learn from rows that no member saw."""
@@ -58,13 +63,18 @@ class EnsemblePredictor(FittedModule):
 
     def _calibrate(self, rows: "_HeldOut") -> None:
         if self.network.task == "regression":
-            self.bands = _fit_bands(rows)
+            rows = rows.map(lambda values: values.double().view(len(values), -1))
+            self.shrinkage = _fit_shrinkage(rows, self.network.target_mean.double().flatten())
+            self.bands = _fit_bands(rows.map(self._shrink)._replace(y=rows.y))
         else:
             self.calibrator = _fit_calibrator(rows)
 
+    def _shrink(self, values: Tensor) -> Tensor:
+        return values if self.shrinkage is None else self.shrinkage(values)
+
     def _finish(self, outputs: Tensor) -> Tensor:
         if self.network.task == "regression":
-            return outputs.double() + self.offset
+            return self._shrink(outputs.double()) + self.offset
         return (outputs if self.calibrator is None else self.calibrator(outputs)).exp()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -84,6 +94,16 @@ class _HeldOut(NamedTuple):
     y: Tensor
     weight: Tensor
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """Change the outputs and the targets alike."""
+        alone = [change(outputs) for outputs in self.alone]
+        return self._replace(together=change(self.together), alone=alone, y=change(self.y))
+
+    def mean_square(self, origin: Tensor) -> Tensor:
+        """Give the mean squared distance of the whole ensemble's values from ``origin``."""
+        squares = [(values - origin).square() for values in (self.together, *self.alone)]
+        return self.weight.double() @ self.estimate(squares, "regression") / self.weight.sum()
+
     def estimate(self, losses: list[Tensor], task: Task) -> Tensor:
         """Give the ensemble's losses, from those of ``together`` and then of each ``alone``."""
         if len(self.alone) < 2:
@@ -101,13 +121,17 @@ def _fit_calibrator(rows: _HeldOut) -> SMPCalibrator | None:
     return calibrator if gain > (_CLEAR_GAIN if len(labels) < _FEW_ROWS else 0) else None
 
 
+def _fit_shrinkage(rows: _HeldOut, mean: Tensor) -> Shrinkage | None:
+    baseline = rows._replace(together=rows.y, alone=[]).mean_square(mean)
+    spread, error = rows.mean_square(mean), rows.mean_square(rows.y)
+    return Shrinkage.from_errors(mean, spread, error, baseline, len(rows.y))
+
+
 def _fit_bands(rows: _HeldOut) -> ErrorBands:
-    errors = [
-        (o.double() - rows.y.view_as(o)).view(len(o), -1) for o in (rows.together, *rows.alone)
-    ]
+    errors = [values - rows.y for values in (rows.together, *rows.alone)]
     squares = [error.square().mean(0) for error in errors]
     # The whole ensemble errs less than the two members that judged a row.
     shrink = (
         (rows.estimate(squares, "regression") / squares[0]).nan_to_num(1.0).clamp(0.5, 1).sqrt()
     )
-    return ErrorBands().fit(rows.together.view_as(errors[0]), shrink * errors[0])
+    return ErrorBands().fit(rows.together, shrink * errors[0])

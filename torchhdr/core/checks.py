@@ -127,7 +127,13 @@ def as_floats(x: Any) -> Tensor:
     """Take a tensor or an array as floating-point numbers, wide enough for its integers."""
     if not isinstance(x, Tensor):
         array = np.array(x)
-        x = torch.from_numpy(array.astype(np.float64) if array.dtype == object else array)
+        try:
+            x = torch.from_numpy(array.astype(np.float64) if array.dtype.kind in "OSU" else array)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"Modules and functions take numbers, with NaN for missing: {error}. "
+                "For a table with text or dates, use an estimator or a TableDataModule."
+            ) from error
     if x.is_floating_point():
         return x
     return x.double() if x.element_size() > 2 else x.to(torch.get_default_dtype())

@@ -24,6 +24,7 @@ _BLURRED = 1000  # a column this many ranges from 0 has under 10,000 steps in fl
 # Spellings of missing, in lower case. The second kind may be a real level of a category.
 MISSING_TEXT = ("", "?", "n/a", "nan", "null", "<na>", "\\n", "#n/a", "#div/0!", "#value!", "#ref!")
 MISSING_NUMBERS = ("na", "n.a.", "none", "nat", "missing", "-", "--", "–", "—", ".")
+RARE = "(rare)"  # the level that stands for all that a column does not list, if it has this one
 _ALIASES = {"False": "0", "True": "1", "0": "False", "1": "True"}
 
 
@@ -39,6 +40,13 @@ def as_frame(table: Any) -> pd.DataFrame:
 
     if isinstance(table, pd.DataFrame):
         return table
+    # A row taken from a frame has the columns' names as its index.
+    if isinstance(table, pd.Series) and table.index.inferred_type == "string":
+        table = table.to_dict()
+    if isinstance(table, Mapping):
+        return pd.DataFrame(table if any(map(np.ndim, table.values())) else [table])
+    if isinstance(table, list) and table and isinstance(table[0], Mapping):
+        return pd.DataFrame(table)
     if is_frame(table):
         columns = narwhals.from_native(table, eager_only=True).iter_columns()
         return pd.DataFrame({column.name: column.to_numpy() for column in columns})
@@ -107,7 +115,9 @@ class Column:
 
     def _code(self, value: Any) -> float:
         name = level_name(value)
-        return self._codes.get(name if self.strict or name in self._codes else name.strip(), np.nan)
+        if self.strict or name in self._codes:
+            return self._codes.get(name, np.nan)
+        return self._codes.get(name.strip(), self._codes.get(RARE, np.nan))
 
     def read_plain(self, value: Any) -> float | None:
         """Encode one cell without pandas, if it is of the usual type; or else give None."""
@@ -120,7 +130,7 @@ class Column:
         return value - self.origin if self.kind == "number" and kind in (float, int) else None
 
     def encode(self, cells: pd.Series) -> np.ndarray:
-        """Give numbers, codes or days since 1970; NaN where missing or of an unseen level."""
+        """Give numbers, codes or days since 1970; NaN where missing, or of a level with no code."""
         return self._read(cells) - self.origin if self.origin else self._read(cells)
 
     def _read(self, cells: pd.Series) -> np.ndarray:
@@ -143,8 +153,10 @@ class Column:
             parsed = read_numbers(cells)[0]
         unread = _unread(cells, parsed)
         if len(unread):
+            serial = self.kind == "date" and cells.dtype.kind in "iuf"
             raise ValueError(
-                f"Column {self.name!r} must hold {self.kind}s, but holds {unread.iloc[0]!r}."
+                f"Column {self.name!r} must hold {self.kind}s, but holds {unread.tolist()[0]!r}."
+                + " Format serial numbers as dates before saving." * serial
             )
         return parsed.to_numpy(np.float64, na_value=np.nan)
 
@@ -182,6 +194,9 @@ class Schema:
             found = {name: position for position, name in enumerate(names)}
             absent = [column.name for column in self.features if column.name not in found]
             if absent:
+                found |= self._find_respelled(absent, names)
+                absent = [name for name in absent if name not in found]
+            if absent:
                 raise ValueError(
                     f"The table lacks {absent}, which the model was trained on. "
                     "Add them; leave cells empty where values are unknown."
@@ -193,6 +208,13 @@ class Schema:
                 f"{len(self.columns)} features as input."
             )
         return [i for i, column in enumerate(self.columns) if column.kind != "ignored"]
+
+    def _find_respelled(self, wanted: list[str], names: list[str]) -> dict[str, int]:
+        """Match names that differ only in case or padding, where one spare column does."""
+        own = {column.name for column in self.columns}
+        spare = [None if name in own else name.strip().casefold() for name in names]
+        keys = {name: name.strip().casefold() for name in wanted}
+        return {name: spare.index(key) for name, key in keys.items() if spare.count(key) == 1}
 
     @cached_property
     def _numeric_names(self) -> list[str] | None:

@@ -56,7 +56,8 @@ class _AMFEstimator(TreeEstimator):
 
     def _start(self, X: Any, y: Any, classes: Any, *, shuffle: bool) -> Self:
         check_counts(n_estimators=self.n_estimators)
-        examples = self._read(X, y, classes=classes, schema=first_schema(X, self.categorical))
+        schema = first_schema(X, self.categorical, pool_rare=shuffle)
+        examples = self._read(X, y, classes=classes, schema=schema)
         seed = draw_seed(self.random_state)
         examples = order_levels(examples, seed=seed)
         options: dict[str, Any] = self._task_options(examples) | {

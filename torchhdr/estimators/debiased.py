@@ -59,12 +59,12 @@ class _Fit:
             )
         return self._predictor
 
-    def coefficients(self) -> Tensor:
+    def coefficients(self, *, by_sgd: bool = False) -> Tensor:
         """Give each target's intercept, then its coefficients."""
-        if self.em is None:
+        if by_sgd or not self.has_pairs:
             weight, intercept = in_data_units(self.sgd.average, *self.sgd.moments.standardization())
         else:
-            weight, intercept = self.em.coefficients()
+            weight, intercept = self.predictor().coefficients()
         return self.terms.uncentre(torch.cat([intercept[:, None], weight], 1))
 
 
@@ -80,8 +80,9 @@ class DebiasedSGDRegressor(Regressor):
     Columns may be in any units, and may go missing together. Text columns become indicators.
 
     Attributes:
-        coef_: ``(n_terms,)``, or ``(n_targets, n_terms)``: the average of SGD's iterates, in
-            the units of the data. :meth:`predict` uses the running moments instead.
+        coef_: ``(n_terms,)``, or ``(n_targets, n_terms)``, in the units of the data: the point
+            that SGD converges to, solved from the running moments. Without them, ``sgd_coef_``.
+        sgd_coef_: The average of SGD's iterates, which lags on few rows or collinear columns.
         intercept_: A number, or ``(n_targets,)``.
         coef_names_: The name of each term.
         observation_rates_: ``(n_terms,)``, the share of rows that had each.
@@ -120,7 +121,7 @@ class DebiasedSGDRegressor(Regressor):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Start afresh, and pass once over the rows of a data frame, array or tensor."""
-        self._learn(X, y, None)
+        self._learn(X, y, None, stream=False)
         unpaired = (self._fit.sgd.moments.counts == 0).nonzero()
         if len(unpaired):
             first, second = self.coef_names_[unpaired[0].numpy()]
@@ -134,7 +135,7 @@ class DebiasedSGDRegressor(Regressor):
     @available_if(_runs_sgd)
     def partial_fit(self, X: Any, y: Any) -> Self:
         """Go on with new rows. The first call fixes the columns, and each category's levels."""
-        self._learn(X, y, getattr(self, "_fit", None))
+        self._learn(X, y, getattr(self, "_fit", None), stream=True)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -159,7 +160,6 @@ class DebiasedSGDRegressor(Regressor):
         """Give intervals for the intercept and the coefficients, from these rows alone.
 
         They are centred on the solution of these rows' pairwise moments, without a penalty.
-        Around ``coef_``, what SGD has yet to converge would make them miss too often.
         """
         check_shares(coverage=coverage)
         check_is_fitted(self)
@@ -175,6 +175,11 @@ class DebiasedSGDRegressor(Regressor):
     def coef_(self) -> np.ndarray:
         check_is_fitted(self)
         return self._by_target(self._fit.coefficients()[:, 1:])
+
+    @property
+    def sgd_coef_(self) -> np.ndarray:
+        check_is_fitted(self)
+        return self._by_target(self._fit.coefficients(by_sgd=True)[:, 1:])
 
     @property
     def intercept_(self) -> Any:
@@ -201,7 +206,7 @@ class DebiasedSGDRegressor(Regressor):
         for start in range(0, max(1, len(x)), size):
             yield self._fit.terms.expand(design_matrix(self.schema_, x[start : start + size]))
 
-    def _learn(self, X: Any, y: Any, before: _Fit | None) -> None:
+    def _learn(self, X: Any, y: Any, before: _Fit | None, *, stream: bool) -> None:
         check_choice("method", self.method, ("sgd", "em"))
         check_not_negative(penalty=self.penalty)
         check_counts(degree=self.degree)
@@ -210,7 +215,7 @@ class DebiasedSGDRegressor(Regressor):
         if before and before.options != (self.method, self.degree, self.moments):
             raise ValueError("method, degree and moments cannot change within a stream. Call fit.")
         # Infinities will show in the sums.
-        examples = self._read(X, y, more=before is not None, finite=False)
+        examples = self._read(X, y, more=stream, finite=False)
         if before is None:
             check_no_empty_column(examples.schema, X)
         x, targets = design_matrix(examples.schema, examples.x), torch.from_numpy(examples.y)

@@ -117,11 +117,13 @@ class TableImputer(TransformerMixin, SavedEstimator):
         return self.layer_
 
     def _export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        return self.layer_.state_dict(), {"labels": self._labels}
+        output = getattr(self, "_sklearn_output_config", {}).get("transform")
+        return self.layer_.state_dict(), {"labels": self._labels, "output": output}
 
     def _restore(self, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
         self.layer_, self._labels = self._layer_class(1).eval(), state["labels"]
         self.layer_.load_state_dict(tensors)
+        self.set_output(transform=state.get("output"))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -14,6 +14,8 @@ def target_columns(y: Any, n_rows: int, *, several: bool) -> list[pd.Series]:
     """Give each target as a named series; ``several`` allows more than one."""
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    if isinstance(y, str):
+        raise ValueError(f"y must hold the targets, not their name: pass table[{y!r}].")
     if isinstance(y, torch.Tensor):
         y = (y.double() if y.is_floating_point() else y).numpy(force=True)
     if is_frame(y) or np.ndim(np.asarray(y)) == 2:

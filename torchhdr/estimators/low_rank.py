@@ -1,7 +1,6 @@
 """Low-rank and PPCA imputation as scikit-learn transformers."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from torchhdr.estimators.imputer import TableImputer
 from torchhdr.impute.factor_layer import FactorLayer
 from torchhdr.impute.low_rank import LowRankLayer, MaskModel
 from torchhdr.impute.ppca import PPCALayer, Variant
+from torchhdr.tables.infer import as_keys
 
 
 class FactorImputer(TableImputer):
@@ -26,8 +26,7 @@ class FactorImputer(TableImputer):
 
     def _layer_options(self, schema: Schema) -> dict[str, Any]:
         names = [column.name for column in schema.features]
-        listed = [] if self.mnar_columns is None else self.mnar_columns
-        keys = [listed] if isinstance(listed, str | Integral) else list(listed)
+        keys = as_keys(self.mnar_columns)
         columns = {key: c for i, c in enumerate(schema.columns) for key in (i, c.name)}
         if unknown := [k for k in keys if isinstance(k, bool | np.bool_) or k not in columns]:
             raise ValueError(f"mnar_columns lists {unknown}, which the table lacks.")

@@ -41,12 +41,12 @@ class _NewtonEstimator(SupervisedEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Start afresh, and pass once over the rows of a data frame, array or tensor."""
-        return self._learn(X, y, more=False)
+        return self._learn(X, y, stream=False)
 
-    def _learn(self, X: Any, y: Any, *, more: bool, classes: Any = None) -> Self:
-        examples = self._read(X, y, more=more, classes=classes)
+    def _learn(self, X: Any, y: Any, *, stream: bool, classes: Any = None) -> Self:
+        examples = self._read(X, y, more=stream, classes=classes)
         x, targets, _, schema, (target, *_) = examples
-        if more:
+        if stream and hasattr(self, "model_"):
             if (self.penalty, self.averaged) != (self.model_.penalty, self.model_.averaged):
                 raise ValueError("penalty and averaged cannot change within a stream. Call fit.")
             # One update is undone by itself if it fails; several need a copy.
@@ -103,7 +103,7 @@ class StochasticNewtonRegressor(Regressor, _NewtonEstimator):
 
     def partial_fit(self, X: Any, y: Any) -> Self:
         """Go on with new rows. The first call fixes the columns, and each category's levels."""
-        return self._learn(X, y, more=hasattr(self, "model_"))
+        return self._learn(X, y, stream=True)
 
     @property
     def coef_(self) -> np.ndarray:
@@ -126,7 +126,7 @@ class StochasticNewtonClassifier(Classifier, _NewtonEstimator):
             X, y: The rows and their labels.
             classes: Every class, if the first call's rows may lack some.
         """
-        return self._learn(X, y, more=hasattr(self, "model_"), classes=classes)
+        return self._learn(X, y, stream=True, classes=classes)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Give logits ``(n_rows, n_classes)``; for two classes, the second's, ``(n_rows,)``."""

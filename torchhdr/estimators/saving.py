@@ -56,7 +56,10 @@ class SavedEstimator(BaseEstimator):
 
     def _as_module(self) -> nn.Module:
         """Give what maps encoded rows to the estimator's answers, for export."""
-        raise TypeError(f"{type(self).__name__} cannot be exported. Keep it with save and load.")
+        raise TypeError(
+            f"{type(self).__name__} cannot be exported. Keep it with save and load; "
+            "a forest can also be exported as TreeNetwork.from_model(forest)."
+        )
 
     def _describe(self, state: dict[str, Any]) -> dict[str, Any]:
         """Join how the table is encoded to the model's own state."""
@@ -108,7 +111,8 @@ def load(path: StrPath) -> Any:
         if version <= FORMAT_VERSION:
             return _rebuild(description, tensors)
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"{path} is damaged, or is not a torchhdr model.") from error
+        hint = " Open a checkpoint with load_from_checkpoint." * (Path(path).suffix == ".ckpt")
+        raise ValueError(f"{path} is damaged, or is not a torchhdr model.{hint}") from error
     raise ValueError(
         f"{path} has format version {version}, and this torchhdr reads up to {FORMAT_VERSION}. "
         "Upgrade torchhdr."

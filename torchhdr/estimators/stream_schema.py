@@ -7,19 +7,21 @@ from typing import Any
 import numpy as np
 
 from torchhdr.core.schema import MAX_LEVELS, Column, Schema, as_frame, level_name
-from torchhdr.tables.infer import infer_schema
+from torchhdr.tables.infer import as_keys, infer_schema
 
 
-def first_schema(table: Any, categorical: Collection[str | int] | None) -> Schema:
+def first_schema(
+    table: Any, categorical: Collection[str | int] | None, *, pool_rare: bool
+) -> Schema:
     """Do as :func:`infer_schema` does, but take an empty category for one with no level yet."""
-    frame, listed = as_frame(table), () if categorical is None else categorical
+    frame, listed = as_frame(table), as_keys(categorical)
     is_text = [dtype in ("category", "str", "string") for dtype in frame.dtypes]
     empty = frame.isna().all().tolist()
     if any(empty):
         frame = frame.copy(deep=False)
         for position in np.flatnonzero(empty).tolist():
             frame.isetitem(position, np.full(len(frame), np.nan))
-    schema = infer_schema(frame, categorical, keep_empty=True)
+    schema = infer_schema(frame, categorical, keep_empty=True, pool_rare=pool_rare)
     columns = (
         Column(column.name, "category")
         if empty[i] and (is_text[i] or i in listed or column.name in listed)

@@ -59,7 +59,8 @@ class SupervisedEstimator(SavedEstimator):
         """Check and encode training rows, leaving out those of weight 0.
 
         Args:
-            more: Whether to keep a fitted estimator's encoding, as ``partial_fit`` does.
+            more: Whether these rows are part of a stream, as in ``partial_fit``. A fitted
+                estimator then keeps its encoding, and no level is judged rare so early.
             classes: Every class, if these rows may lack some.
             schema, targets: How to encode, if that is settled already.
             finite: Whether to refuse infinities here, which takes two passes over the table.
@@ -77,7 +78,9 @@ class SupervisedEstimator(SavedEstimator):
                 targets[0].check_same_classes(classes)
         if schema is not None and not len(frame):
             raise ValueError("X has no rows.")
-        schema = schema or infer_schema(frame, getattr(self, "categorical", None))
+        schema = schema or infer_schema(
+            frame, getattr(self, "categorical", None), pool_rare=not more
+        )
         targets = targets or self._describe_targets(columns, classes)
         if len(columns) != len(targets):
             raise ValueError(f"y has {len(columns)} columns, but had {len(targets)} before.")
@@ -106,7 +109,7 @@ class SupervisedEstimator(SavedEstimator):
 
 
 class Regressor(RegressorMixin, SupervisedEstimator):
-    """One that predicts numbers."""
+    """An estimator that predicts numbers."""
 
     def _describe_targets(self, columns: list[pd.Series], classes: Any) -> list[Target]:
         return [Target(str(cells.name)) for cells in columns]
@@ -121,7 +124,7 @@ class Regressor(RegressorMixin, SupervisedEstimator):
 
 
 class Classifier(ClassifierMixin, SupervisedEstimator):
-    """One that predicts classes."""
+    """An estimator that predicts classes."""
 
     def _describe_targets(self, columns: list[pd.Series], classes: Any) -> list[Target]:
         cells = columns[0]

@@ -181,7 +181,7 @@ class _TreeMLPEstimator(SupervisedEstimator):
     def _restore(self, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
         offset = torch.tensor(state["offset"], dtype=torch.float64)
         self._predictor = EnsemblePredictor(RECIPES[state["network"]].network(), offset).eval()
-        own = ("calibrator.", "bands.")
+        own = ("calibrator.", "bands.", "shrinkage.")
         self._predictor.load_state_dict(
             {n if n.startswith(own) else f"network.{n}": tensor for n, tensor in tensors.items()}
         )

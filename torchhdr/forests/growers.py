@@ -36,7 +36,7 @@ class BinnedTrees:
             "base_score": 0,
             "nthread": threads,
         }
-        self.n_grown = 0
+        self.medians, self.n_grown = np.median(x, 0), 0  # NaN for a column with holes
 
     def __call__(self, target: np.ndarray) -> Forest:
         """Grow a tree that fits ``target``."""
@@ -48,6 +48,11 @@ class BinnedTrees:
         model = json.loads(self.booster.save_raw("json"))
         self.n_grown += 1
         nodes = read_splits(model["learner"]["gradient_booster"]["model"]["trees"][-1:])
+        # XGBoost sends a hole that it never met to one end. The median is nearer the truth.
+        median = self.medians[nodes["feature"]]
+        nodes["missing_right"] = np.where(
+            np.isnan(median), nodes["missing_right"], median > nodes["threshold"]
+        )
         value, group = np.zeros((len(nodes["feature"]), 1)), np.zeros(1, np.int64)
         return Forest(self.columns, **nodes, value=value, tree_group=group, base=np.zeros(1))
 

@@ -120,14 +120,15 @@ class ImputationLayer(StatefulModule):
         Returns:
             The standardized refilled rows, the standardized rows, and the mask of hidden cells.
         """
-        with torch.autocast(x.device.type, enabled=False):
-            z = self._encode(self._rows(x))
+        rows = self._rows(x)
+        with torch.autocast(rows.device.type, enabled=False):
+            z = self._encode(rows)
             hidden = self._hide(z, generator)
             return self._refill_hidden(z.masked_fill(hidden, torch.nan), hidden), z, hidden
 
     def _is_tracking(self, x: Tensor) -> bool:
         """Tell whether the layer, being unfitted, must learn from this training batch."""
-        tracking = self.training and not self.fitted and x.numel() > 0
+        tracking = self.training and not self.fitted and 0 not in x.shape
         if tracking and self.codec.categorical:
             raise RuntimeError("A layer with categorical columns must be fitted: call fit(x).")
         return tracking
@@ -144,13 +145,13 @@ class ImputationLayer(StatefulModule):
         return self.codec.encode(x).to(next(self.parameters()).dtype)
 
     def _rows(self, x: Tensor) -> Tensor:
-        check_width(x, self.n_features)
-        rows = as_floats(x).reshape(-1, self.n_features)
+        check_width(x := as_floats(x), self.n_features)
+        rows = x.reshape(-1, self.n_features)
         check_no_infinity(rows)
         return rows
 
     def _apply_to_holes(self, x: Tensor, fill: Callable[[Tensor], Tensor]) -> Tensor:
-        rows = self._rows(x)
+        rows = self._rows(x := as_floats(x))
         with torch.autocast(x.device.type, enabled=False):
             filled = map_rows(
                 lambda chunk: self.codec.decode(fill(self._encode(chunk)), chunk),

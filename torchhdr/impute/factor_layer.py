@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchhdr.core.checks import as_floats
 from torchhdr.core.chunks import split_rows
 from torchhdr.core.fitted import adopt_weights
 from torchhdr.core.gaussian import complete
@@ -183,7 +184,7 @@ class FactorLayer(ImputationLayer):
         The layer is told that those cells had been observed, so that training does not undo
         its correction of the true holes. No gradient reaches ``x``.
         """
-        filled, z, hidden = self.refill_hidden(x.detach(), generator=generator)
+        filled, z, hidden = self.refill_hidden(as_floats(x).detach(), generator=generator)
         errors = functional.huber_loss(filled, z.nan_to_num(0.0), "none", HUBER_BEND)
         return (errors * hidden).sum() / hidden.sum().clamp(min=1)
 

@@ -168,7 +168,7 @@ class SinkhornLayer(ImputationLayer):
         No gradient reaches ``x``: earlier layers would learn to be easy to impute.
         """
         rows = self._rows(x).detach()
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast(rows.device.type, enabled=False):
             return self._loss(self._encode(rows), ids_from_values(rows), self._donors(), generator)
 
     def _loss(
@@ -247,7 +247,7 @@ class SinkhornLayer(ImputationLayer):
         """Make one step of online EM, and put the batch first in the bank."""
         rows = self._rows(x)
         # Buffers are replaced, not changed, since the backward pass still needs the old ones.
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast(rows.device.type, enabled=False):
             self.codec.update(rows, memory=1 - self.momentum)
             z, ids = self._encode(rows), ids_from_values(rows)
             gaussian = Gaussian.from_moments(self.moments[-1])

@@ -7,14 +7,14 @@ tensor of that shape, true where a cell is to go missing: ``x.masked_fill(mask, 
 import torch
 from torch import Tensor
 
-from torchhdr.core.checks import check_shares, check_training_rows
+from torchhdr.core.checks import as_floats, check_shares, check_training_rows
 from torchhdr.core.scaling import observed_moments, standardized
 
 
 def mcar(x: Tensor, rate: float, *, seed: int = 0) -> Tensor:
     """Mask every cell with probability ``rate``."""
     z, generator = _start(x, rate, seed)
-    return _draw(torch.full_like(z, rate), generator).to(x.device)
+    return _draw(torch.full_like(z, rate), generator).to(as_floats(x).device)
 
 
 def mar(x: Tensor, rate: float, *, driver_share: float = 0.3, seed: int = 0) -> Tensor:
@@ -23,20 +23,20 @@ def mar(x: Tensor, rate: float, *, driver_share: float = 0.3, seed: int = 0) -> 
     ``rate`` is the missing share in each of the other columns.
     """
     z, generator = _start(x, rate, seed)
-    return _draw(_driven(z, rate, driver_share, 0.0, generator), generator).to(x.device)
+    return _draw(_driven(z, rate, driver_share, 0.0, generator), generator).to(as_floats(x).device)
 
 
 def mnar_logistic(x: Tensor, rate: float, *, driver_share: float = 0.3, seed: int = 0) -> Tensor:
     """Mask as :func:`mar` does, then mask the driving columns too, completely at random."""
     z, generator = _start(x, rate, seed)
-    return _draw(_driven(z, rate, driver_share, rate, generator), generator).to(x.device)
+    return _draw(_driven(z, rate, driver_share, rate, generator), generator).to(as_floats(x).device)
 
 
 def mnar_self_masking(x: Tensor, rate: float, *, seed: int = 0) -> Tensor:
     """Mask each cell by a logistic model of its own value, rising or falling at random."""
     z, generator = _start(x, rate, seed)
     signs = torch.randn(z.shape[1], generator=generator).sign()
-    return _draw(_logistic(z * signs, rate), generator).to(x.device)
+    return _draw(_logistic(z * signs, rate), generator).to(as_floats(x).device)
 
 
 def mnar_quantile(x: Tensor, rate: float, *, quantile: float = 0.25, seed: int = 0) -> Tensor:
@@ -46,11 +46,11 @@ def mnar_quantile(x: Tensor, rate: float, *, quantile: float = 0.25, seed: int =
         raise ValueError(f"quantile must lie between rate / 2 and 0.5; got {quantile}.")
     ordered, n_outer = z.sort(0).values, max(1, round(quantile * len(z)))
     outer = (z <= ordered[n_outer - 1]) | (z >= ordered[-n_outer])
-    return _draw(outer * rate / outer.double().mean(0), generator).to(x.device)
+    return _draw(outer * rate / outer.double().mean(0), generator).to(as_floats(x).device)
 
 
 def _start(x: Tensor, rate: float, seed: int) -> tuple[Tensor, torch.Generator]:
-    check_training_rows(x)
+    check_training_rows(x := as_floats(x))
     check_shares(rate=rate, ends=True)
     z = standardized(x.detach().cpu().double())
     return z.nan_to_num(0.0), torch.Generator().manual_seed(seed)

@@ -4,6 +4,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import ArgsType, LightningCLI
 
 from torchhdr.lightning import TableDataModule
+from torchhdr.lightning.writer import CsvWriter
 
 
 def main(arguments: ArgsType = None) -> LightningCLI:
@@ -13,6 +14,7 @@ def main(arguments: ArgsType = None) -> LightningCLI:
         TableDataModule,
         subclass_mode_model=True,
         auto_configure_optimizers=False,
+        trainer_defaults={"callbacks": [CsvWriter()]},
         args=arguments,
     )
 

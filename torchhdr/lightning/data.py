@@ -15,7 +15,7 @@ from torchhdr.core.checks import check_choice, check_counts
 from torchhdr.core.schema import Schema, as_frame
 from torchhdr.core.tasks import MAX_CLASSES, TASKS, Task
 from torchhdr.lightning.batches import Rows, RowStream, choose_batch_size, load_rows
-from torchhdr.tables.infer import infer_schema
+from torchhdr.tables.infer import as_keys, infer_schema
 from torchhdr.tables.parquet import ParquetTable, is_parquet
 from torchhdr.tables.read import ReadOptions, read_table
 from torchhdr.tables.target import Target, looks_like_classes, split_target
@@ -85,7 +85,7 @@ class TableDataModule(LightningDataModule):
                 f"got {val_fraction} and {test_fraction}."
             )
         self.table, self.target_name, self.task = table, target, task
-        self.categorical, self.drop = list(categorical), list(drop)
+        self.categorical, self.drop = as_keys(categorical), as_keys(drop)
         self.val_fraction, self.test_fraction = val_fraction, test_fraction
         self.batch_size, self.seed, self.read_options = batch_size, seed, read_options or {}
         if stream and not is_parquet(table):
@@ -139,8 +139,11 @@ class TableDataModule(LightningDataModule):
                 columns=[self.target_name], errors="ignore"
             )
             _check_not_empty(len(rows), "train")
-            self._schema = infer_schema(rows, self.categorical, keep_empty=not self.target_name)
-            if self.target_name is not None:
+            learns = self.target_name is not None
+            self._schema = infer_schema(
+                rows, self.categorical, keep_empty=not learns, pool_rare=learns
+            )
+            if learns:
                 self._schema = self._schema.recentred(self._schema.encode(rows))
         return self._schema
 

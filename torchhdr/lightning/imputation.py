@@ -120,7 +120,10 @@ class SinkhornImputation(TableModule):
     def _task_loss(self, rows: Rows) -> Tensor:
         if self.criterion is None:
             raise ValueError("A downstream module needs a criterion, such as nn.MSELoss().")
-        return self.criterion(self(rows.x), rows.target)
+        outputs, y = self(rows.x), rows.target
+        if outputs.numel() == y.numel():  # a column against a vector would broadcast to a square
+            y = y.reshape(outputs.shape).to(outputs.dtype)
+        return self.criterion(outputs, y)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         """Score a batch, hiding the same cells in every epoch."""

@@ -154,6 +154,8 @@ class TreeMLP(AveragedModule, TableModule):
             options["n_classes"] = len(self.target.classes) or None
             if isinstance(layer, nn.Identity | ImputationLayer):
                 options["categorical"] = sorted({*options["categorical"], *self.schema.categorical})
+        elif self.schema is not None:
+            raise ValueError("The TableDataModule needs a target (--data.target).")
         if options["task"] is None:
             raise ValueError(f"Give TreeMLP a task, one of {list(TASKS)}.")
         if isinstance(layer, ImputationLayer):

@@ -2,11 +2,12 @@
 
 from torch import Tensor
 
-from torchhdr.core.checks import check_finite, check_training_rows, check_width
+from torchhdr.core.checks import as_floats, check_finite, check_training_rows, check_width
 
 
 def as_batch(x: Tensor, y: Tensor, n_features: int, n_targets: int) -> tuple[Tensor, Tensor]:
     """Give the rows, and their targets as a matrix."""
+    x, y = as_floats(x), as_floats(y)
     check_training_rows(x)
     check_width(x, n_features)
     if y.shape != (len(x), n_targets) and (n_targets, *y.shape) != (1, len(x)):

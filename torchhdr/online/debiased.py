@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from torchhdr.core.checks import (
+    as_floats,
     check_counts,
     check_not_negative,
     check_observed,
@@ -201,7 +202,7 @@ class DebiasedLinear(FittedModule):
 
     def mean_and_variance(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Give each target's mean and variance, given the cells that a row has."""
-        check_width(x, self.n_features)
+        check_width(x := as_floats(x), self.n_features)
         known, d = self.statistics, self.n_features
         model = ConditionalLinear(
             known.centre, known.scale, known.precision, self.weight.double(), known.noise

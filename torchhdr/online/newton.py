@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.checks import (
+    as_floats,
     as_labels,
     check_choice,
     check_fitted,
@@ -134,7 +135,7 @@ class StochasticNewton(StatefulModule, FixedDtypeModule):
 
     def forward(self, x: Tensor) -> Tensor:
         check_fitted(self, self.n_rows > 0, "update(x, y)")
-        check_width(x, self.n_features)
+        check_width(x := as_floats(x), self.n_features)
         scores = _Design(self.centre, self.scale, self.flagged)(x) @ self.average.T
         return scores.to(torch.promote_types(x.dtype, torch.float32))
 
@@ -162,7 +163,7 @@ class StochasticNewton(StatefulModule, FixedDtypeModule):
             x: ``(n_rows, n_features)``.
             y: Values ``(n_rows,)`` or ``(n_rows, n_targets)``, or labels from 0.
         """
-        x, y = self._check(x, y)
+        x, y = self._check(as_floats(x), as_floats(y))
         design = _Design(self.centre, self.scale, self.flagged)
         state = NewtonState(self.iterate, self.average, self.root, self.ridge)
         held, fitted_at, d = self.held, self._fitted_at, x.shape[1]

@@ -3,10 +3,12 @@
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from torchhdr.core.schema import (
     MAX_LEVELS,
+    RARE,
     Column,
     Schema,
     as_frame,
@@ -22,18 +24,29 @@ MAX_COLUMNS = 10_000
 # and text that hardly repeats for an identifier.
 _FEW_VALUES = 20
 _NEARLY_ALL = 0.9
+_FEWEST_ROWS = 5
+
+
+def as_keys(columns: Any) -> list[Any]:
+    """List an option's column names or positions, of which there may be one or none."""
+    return [] if columns is None else [columns] if np.isscalar(columns) else list(columns)
 
 
 def infer_schema(
-    table: Any, categorical: Collection[str | int] | None = None, *, keep_empty: bool = False
+    table: Any,
+    categorical: Collection[str | int] | None = None,
+    *,
+    keep_empty: bool = False,
+    pool_rare: bool = False,
 ) -> Schema:
     """Give each column a kind, and each category its levels.
 
     Text, booleans and pandas categories are categories, as are the columns in
     ``categorical``, by name or position. Identifiers are ignored, and so are empty columns
-    unless ``keep_empty`` makes numbers of those not typed as text.
+    unless ``keep_empty`` makes numbers of those not typed as text. With ``pool_rare``, an
+    unlisted category of over 20 levels gets one level for all those of under 5 rows.
     """
-    frame, categorical = as_frame(table), () if categorical is None else categorical
+    frame, categorical = as_frame(table), as_keys(categorical)
     n_rows, n_columns = frame.shape
     if not n_rows or not n_columns:
         raise ValueError(
@@ -56,7 +69,7 @@ def infer_schema(
             else "ignored",
         )
         if _is_empty(cells := frame.iloc[:, i])
-        else _infer_column(name, cells, name in categorical or i in categorical)
+        else _infer_column(name, cells, name in categorical or i in categorical, pool_rare)
         for i, name in enumerate(names)
     )
     schema = Schema(columns, named=given_names is not None)
@@ -70,8 +83,8 @@ def _is_empty(cells: pd.Series) -> bool:
     return bool(pd.isna(cells.array[:100]).all() and cells.isna().all())
 
 
-def _infer_column(name: str, cells: pd.Series, categorical: bool) -> Column:
-    categorical = categorical or cells.dtype.kind == "b" or cells.dtype == "category"
+def _infer_column(name: str, cells: pd.Series, listed: bool, pool_rare: bool) -> Column:
+    categorical = listed or cells.dtype.kind == "b" or cells.dtype == "category"
     if not categorical and cells.dtype.kind in "iufmc":
         return Column(name)
     cells = cells.dropna()
@@ -86,12 +99,25 @@ def _infer_column(name: str, cells: pd.Series, categorical: bool) -> Column:
     levels = sorted({level_name(value) for value in cells.unique()})
     if not categorical and len(levels) > max(_FEW_VALUES, _NEARLY_ALL * len(cells)):
         return Column(name, "ignored")
+    if pool_rare and not listed and len(levels) > _FEW_VALUES:
+        levels = _pooled(levels, cells)
+        if levels == [RARE]:
+            return Column(name, "ignored")
     if len(levels) > MAX_LEVELS:
         raise ValueError(
             f"Column {name!r} has {len(levels):,} levels; the limit is {MAX_LEVELS:,}. "
             "Drop it, or group its rare levels."
         )
     return Column(name, "category", tuple(levels))
+
+
+def _pooled(levels: list[str], cells: pd.Series) -> list[str]:
+    """Give rare levels one code. A model would learn their rows by heart, and meet no new one."""
+    counts = cells.value_counts(sort=False)
+    counts = counts.groupby([level_name(value) for value in counts.index]).sum()
+    if counts[counts < _FEWEST_ROWS].sum() < _FEWEST_ROWS:
+        return levels
+    return [*sorted(set(counts.index[counts >= _FEWEST_ROWS]) - {RARE}), RARE]
 
 
 def _holds_dates(cells: pd.Series) -> bool:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from torchhdr.core.checks import check_choice
 from torchhdr.core.files import StrPath
-from torchhdr.core.schema import Schema
+from torchhdr.core.schema import RARE, Schema
 from torchhdr.tables.cells import Cells
 from torchhdr.tables.columns import split_columns
 from torchhdr.tables.grid import Grid, read_excel_rows, read_text_rows, split_header
@@ -94,7 +94,11 @@ def read_source(path: StrPath, options: ReadOptions, *, keep_empty: bool = False
     features = schema.features if schema and schema.named else ()
     fitted = {c.name.strip().casefold(): c for c in features} | {c.name: c for c in features}
     known = {n: c for n in grid.positions if (c := fitted.get(n) or fitted.get(n.casefold()))}
-    labels = {name for name, column in known.items() if not Cells(name, column.levels).decimals}
+    labels = {
+        name
+        for name, column in known.items()
+        if not Cells(name, [level for level in column.levels if level != RARE]).decimals
+    }
     as_text = labels | {name for name in grid.positions if name in text}
     columns = split_columns(grid, markers, as_text)
     # Columns that read one way only tell how to read the others.

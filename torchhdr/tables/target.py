@@ -32,6 +32,8 @@ def looks_like_classes(cells: pd.Series) -> bool:
     if values.dtype == "category" or values.dtype.kind == "b" or len(values) == 2:
         return True
     numbers = read_numbers(values)[0].dropna()
+    if numbers.empty and len(values) > max(_LARGEST_CLASS_NUMBER, len(cells) / 2):
+        raise ValueError(f"The target {cells.name!r} hardly repeats, so it holds no classes.")
     if len(numbers) <= _LARGEST_CLASS_NUMBER and len(numbers) < len(values):
         return True
     if not (numbers.isin(range(_LARGEST_CLASS_NUMBER + 1)).all() and numbers.min() <= 1):
@@ -57,6 +59,8 @@ class Target:
     @classmethod
     def of_classes(cls, name: str, cells: pd.Series) -> Self:
         """Collect the classes, sorted."""
+        if cells.dtype.kind in "Mm":
+            raise ValueError(f"The target {name!r} holds dates or durations. Make it a number.")
         plain = [plain_value(value) for value in cells.dropna().unique()]
         check_classes(name, plain, len(plain))
         return cls(name, tuple(sorted(plain, key=lambda value: (isinstance(value, str), value))))

@@ -1,11 +1,13 @@
 """Writing results as CSV."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+import numpy as np
 import pandas as pd
 
 from torchhdr.tables.read import Source
+from torchhdr.tables.target import Target
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _HARMLESS = re.compile(r"[+-]?[\d.,]*")
@@ -28,6 +30,16 @@ def to_csv_text(frame: pd.DataFrame, separator: str = ",", numeric: Collection[s
         )
     )
     return safe.rename(columns=_defuse).to_csv(sep=separator, index=False, lineterminator="\n")
+
+
+def prediction_frame(outputs: np.ndarray, targets: Sequence[Target]) -> pd.DataFrame:
+    """Name a model's values; or give the likeliest class, then each one's probability."""
+    name, classes = targets[0].name, targets[0].classes
+    if not classes:
+        return pd.DataFrame(outputs, columns=[target.name for target in targets])
+    frame = pd.DataFrame(outputs, columns=[f"probability_{label}" for label in classes])
+    frame.insert(0, name, np.array(classes, object)[outputs.argmax(1)], allow_duplicates=True)
+    return frame
 
 
 def fill_source(source: Source, filled: pd.DataFrame) -> str:

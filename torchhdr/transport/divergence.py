@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torchhdr.core.checks import check_counts, check_positive
+from torchhdr.core.checks import as_floats, check_counts, check_positive, check_shares
 from torchhdr.transport import cpu, general, plain
 from torchhdr.transport.schedule import SinkhornResult
 
@@ -63,8 +63,8 @@ def sinkhorn_divergence(
     """
     check_positive(epsilon=epsilon, tolerance=tolerance)
     check_counts(max_iterations=max_iterations)
-    if scaling is not None and not 0 < scaling < 1:
-        raise ValueError(f"scaling must lie between 0 and 1; got {scaling}.")
+    check_shares(scaling=scaling)
+    x, y = as_floats(x), as_floats(y)
     if min(x.ndim, y.ndim) < 2 or x.shape[-1] != y.shape[-1] or 0 in x.shape[-2:] + y.shape[-2:]:
         raise ValueError(
             "x and y must have shapes (*, n, d) and (*, m, d), with n, m and d above 0; "

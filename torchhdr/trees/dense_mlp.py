@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchhdr.core.checks import check_choice, check_counts
+from torchhdr.core.checks import as_floats, check_choice, check_counts
 from torchhdr.core.fitted import empty_linear
 from torchhdr.core.scaling import observed_moments
 from torchhdr.core.tasks import Task
@@ -72,7 +72,7 @@ class DenseMLP(Ensemble):
         :func:`torchhdr.forests.deep.grow_cascade`. ``depth`` is then 5 by default, and else 3.
         """
         check_counts(n_trees=n_trees, depth=depth, width=width)
-        x = x.detach().to(torch.get_default_dtype())
+        x, y = as_floats(x).detach().to(torch.get_default_dtype()), as_floats(y)
         network = cls()
         network.n_members, network.from_trees = 1, forest is not None
         n_outputs = network._adopt_data(x, y, task, n_classes)

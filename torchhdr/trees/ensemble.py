@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchhdr.core.checks import check_training_rows, check_width
+from torchhdr.core.checks import as_floats, check_training_rows, check_width
 from torchhdr.core.chunks import map_rows
 from torchhdr.core.fitted import StatefulModule, evaluating
 from torchhdr.core.folds import folds_from_ids
@@ -99,7 +99,7 @@ class Ensemble(StatefulModule):
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
-        check_width(x, self.n_features)
+        check_width(x := as_floats(x), self.n_features)
         if x.ndim != 2 and x.shape[1:-1] != (self.n_members,):
             raise ValueError(f"x must have shape (n_rows, n_features); got {tuple(x.shape)}.")
         scores = self._score(x[None] if x.ndim == 2 else x.transpose(0, 1))
@@ -118,7 +118,7 @@ class Ensemble(StatefulModule):
             weight: ``(n_rows,)``, with a mean near 1 over the whole table.
             row_id: ``(n_rows,)`` integers. If given, members skip the rows that they hold out.
         """
-        losses = self._member_losses(self(x), y)
+        losses = self._member_losses(self(x), as_floats(y))
         if row_id is not None:
             losses = losses * ~holds_out(row_id, self.n_members)
         return (losses if weight is None else losses * weight[:, None]).mean()
@@ -165,7 +165,7 @@ class Ensemble(StatefulModule):
     def predict_outputs(self, x: Tensor) -> Tensor:
         """Give :meth:`outputs` without dropout or gradients, in bounded memory."""
         with evaluating(self):
-            return self._by_chunks(self.outputs, x)
+            return self._by_chunks(self.outputs, as_floats(x))
 
     def predict(self, x: Tensor) -> Tensor:
         """Give values, or probabilities ``(n_rows, n_classes)``, in bounded memory."""

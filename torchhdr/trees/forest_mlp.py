@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchhdr.core.checks import check_choice, check_counts
+from torchhdr.core.checks import as_floats, check_choice, check_counts
 from torchhdr.core.dropout import dropout
 from torchhdr.core.fitted import empty_parameter
 from torchhdr.core.scaling import QuantileScaler, common_levels
@@ -124,7 +124,7 @@ class ForestMLP(Ensemble):
         depth, dropout = depth or usual.depth, usual.dropout if dropout is None else dropout
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1; got {dropout}.")
-        x = x.detach().to(torch.get_default_dtype())
+        x, y = as_floats(x).detach().to(torch.get_default_dtype()), as_floats(y)
         network = cls()
         network.n_members, network.dropout = n_members, dropout
         network.learning_rate = usual.learning_rate
@@ -183,6 +183,14 @@ class ForestMLP(Ensemble):
             leaf_sharpness=_LEAF_SHARPNESS,
             route_sharpness=_ROUTE_SHARPNESS,
         )
+        # Where a column has no holes, its routes will not train, and the forest's are arbitrary.
+        usual = x.median(0).values  # NaN for the other columns
+        for column in self.has_slots.logical_and(~usual.isnan()).nonzero().flatten().tolist():
+            usual[column] = common_levels(x[:, column], 1)[0]
+        self.trees.route_missing_like(self._for_trees(usual, self.scaler(usual)))
+
+    def _for_trees(self, x: Tensor, scaled: Tensor) -> Tensor:
+        return torch.where(self.has_slots, self.codes(x), scaled)
 
     def _build_head(self, width: int, n_outputs: int, generator: torch.Generator) -> None:
         def uniform(n_out: int, n_in: int, fan_in: int) -> nn.Parameter:
@@ -212,9 +220,7 @@ class ForestMLP(Ensemble):
         x = self.codes.mark_missing(x.to(self.leaf_weight.dtype))
         x = x if self.holes is None else self.holes(x)
         scaled = self.scaler(x)
-        leaves = self.trees(
-            torch.where(self.has_slots, self.codes(x), scaled).mT, 1 - (1 - rate) ** 3
-        )
+        leaves = self.trees(self._for_trees(x, scaled).mT, 1 - (1 - rate) ** 3)
         leaves = leaves.view(self.n_members, self.leaf_weight.shape[-1], x.shape[1])
         from_leaves, readout = _multiply(self.leaf_weight, leaves).split(
             [self.hidden_weight.shape[1], self.output_weight.shape[1]], 1

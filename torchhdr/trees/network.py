@@ -94,6 +94,11 @@ class TreeNetwork(FittedModule):
         return network
 
     @property
+    def n_features(self) -> int:
+        """The number of input columns."""
+        return self.columns.n_features
+
+    @property
     def is_soft(self) -> bool:
         """Whether :meth:`soften` has been called."""
         return isinstance(self.trees, SoftScores)
@@ -117,11 +122,12 @@ class TreeNetwork(FittedModule):
                 "means. Pass a dense array, with NaN for missing."
             )
         x = table if isinstance(table, Tensor) else torch.from_numpy(np.array(table, np.float64))
-        check_width(x, self.columns.n_features)
+        check_width(x, self.n_features)
         return x.to(self.bias.device)
 
     def forward(self, x: Tensor) -> Tensor:
-        check_width(x, self.columns.n_features)
+        x = x if isinstance(x, Tensor) else self.encode(x)
+        check_width(x, self.n_features)
         inputs = self.earlier(x.reshape(-1, x.shape[-1]).double())[-1]
         scores: Tensor = self.trees(self.codes(inputs)) + self.bias
         return scores.view(*x.shape[:-1], len(self.bias))
@@ -158,7 +164,7 @@ class TreeNetwork(FittedModule):
             raise RuntimeError("This network is already soft. Convert the model again to redo it.")
         check_positive(leaf_sharpness=leaf_sharpness)
         self.check_sharpness(sharpness)
-        rows = self.encode(x).reshape(-1, self.columns.n_features).double()
+        rows = self.encode(x).reshape(-1, self.n_features).double()
         if not len(rows):
             raise ValueError("soften needs at least one row.")
         relaxed = [

@@ -98,6 +98,12 @@ class SoftTrees(FittedModule):
         trees.bias = nn.Parameter(paths.leaf_bias.masked_fill(paths.leaf_node < 0, _PADDING_BIAS))
         return trees
 
+    @torch.no_grad()
+    def route_missing_like(self, row: Tensor) -> None:
+        """Send a missing value the way of this coded row's; where that is NaN, as before."""
+        arguments = self._split_arguments(row[None, :, None], self.sharpness)
+        self.missing_route.copy_(arguments[..., 0])
+
     def forward(self, columns: Tensor, dropout: float = 0.0) -> Tensor:
         # Infinity times a zero derivative would be NaN.
         largest = torch.finfo(self.centre.dtype).max / 2
