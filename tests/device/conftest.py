@@ -1,0 +1,36 @@
+from contextlib import nullcontext
+
+import pytest
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.strategies import SingleDeviceStrategy
+
+from tests.accelerator import DEVICE, simulated_gpu
+
+
+class _Accelerator(CPUAccelerator):
+    def setup_device(self, device):
+        """Take any device."""
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A simulated GPU, which a Trainer takes as ``accelerator=gpu.type``."""
+    start = Trainer.__init__
+
+    def start_trainer(self, **options):
+        if options.get("accelerator") == DEVICE.type:
+            options |= {"accelerator": _Accelerator(), "strategy": SingleDeviceStrategy(DEVICE)}
+        start(self, **options)
+
+    monkeypatch.setattr(Trainer, "__init__", start_trainer)
+    with simulated_gpu() as device:
+        yield device
+
+
+@pytest.fixture(params=["data on GPU", "data and default on GPU", "default on GPU"])
+def place(request, gpu):
+    """Where the data goes, under either default device."""
+    with gpu if "default" in request.param else nullcontext():
+        yield gpu if "data" in request.param else torch.device("cpu")
