@@ -52,7 +52,9 @@ class EnsemblePredictor(FittedModule):
     ) -> None:
         """Learn from those of the training rows that some members held out."""
         network = self.network
-        drawn = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_MAX_ROWS]
+        drawn = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")[
+            :_MAX_ROWS
+        ]
         drawn = drawn.to(x.device)
         judged, scores = network.score_held_out(x[drawn], row_id[drawn])
         if len(rows := drawn[judged]):

@@ -118,7 +118,9 @@ def minimax_risk(x: Any, n_rows: int | None = None, *, n_draws: int = 200, seed:
     if n_rows is None or n_rows == available:
         return risk(x).to(x.dtype)
     generator = torch.Generator().manual_seed(seed)
-    draws = (torch.randperm(available + 1, generator=generator) for _ in range(n_draws))
+    draws = (
+        torch.randperm(available + 1, generator=generator, device="cpu") for _ in range(n_draws)
+    )
     return torch.stack([risk(x[..., d[: n_rows + 1], :]) for d in draws]).mean(0).to(x.dtype)
 
 

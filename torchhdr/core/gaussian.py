@@ -76,7 +76,9 @@ def complete(x: Tensor, mean: Tensor, precision: Tensor) -> Tensor:
 def multiply(rows: Tensor, matrices: Tensor, which: Tensor) -> Tensor:
     """Multiply each row by its own one of a few matrices."""
     products = rows @ matrices
-    return products[0] if len(matrices) == 1 else products[which, torch.arange(len(rows))]
+    if len(matrices) == 1:
+        return products[0]
+    return products[which, torch.arange(len(rows), device=rows.device)]
 
 
 class Gaussian(NamedTuple):

@@ -56,9 +56,11 @@ class _NewtonEstimator(SupervisedEstimator):
             options: dict[str, Any] = {"penalty": self.penalty, "averaged": self.averaged}
             model = StochasticNewton(
                 0, target.task, n_classes=len(target.classes) or None, **options
-            )
+            ).cpu()
         generator = torch.Generator().manual_seed(draw_seed(self.random_state) + model.n_rows)
-        for rows in torch.randperm(len(x), generator=generator).split(_ROWS_PER_CHUNK):
+        for rows in torch.randperm(len(x), generator=generator, device="cpu").split(
+            _ROWS_PER_CHUNK
+        ):
             chunk, labels = (torch.from_numpy(part).index_select(0, rows) for part in (x, targets))
             model.update(design_matrix(schema, chunk), labels)
         self.model_ = model

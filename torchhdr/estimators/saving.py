@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.torch
+import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
@@ -109,7 +110,8 @@ def load(path: StrPath) -> Any:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         version = description["format_version"]
         if version <= FORMAT_VERSION:
-            return _rebuild(description, tensors)
+            with torch.device("cpu"):
+                return _rebuild(description, tensors)
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
         hint = " Open a checkpoint with load_from_checkpoint." * (Path(path).suffix == ".ckpt")
         raise ValueError(f"{path} is damaged, or is not a torchhdr model.{hint}") from error

@@ -202,7 +202,7 @@ def _as_rows(examples: Examples, offset: np.ndarray) -> "Rows":
     return Rows(
         torch.from_numpy(x).float(),
         torch.from_numpy(y - offset).float(),
-        torch.arange(len(x)),
+        torch.arange(len(x), device="cpu"),
         None if weight is None else torch.from_numpy(weight / weight.mean()).float(),
     )
 

@@ -84,7 +84,8 @@ class DonorAttention(FittedModule):
         self.coordinate_tie_reward = nn.Parameter(torch.zeros(n_heads, 1, width))
         self.mix = nn.Parameter(torch.tensor([0.05, 0.25, 0.2, 0.2]))
         self.column_mix = nn.Parameter(torch.zeros(width, 2 * n_heads))
-        first = torch.randn(_GATE_WIDTH, _N_SIGNALS, generator=generator) / _N_SIGNALS**0.5
+        first = torch.randn(_GATE_WIDTH, _N_SIGNALS, generator=generator, device="cpu")
+        first = first.to(self.mix.device) / _N_SIGNALS**0.5
         self.gate_in, self.gate_bias = nn.Parameter(first), nn.Parameter(torch.zeros(_GATE_WIDTH))
         self.gate_out = nn.Parameter(torch.zeros(2 * n_heads, _GATE_WIDTH))
 
@@ -140,7 +141,8 @@ class DonorAttention(FittedModule):
         queries, keys = self._queries(cells, bank)[0][-1], bank.keys[-1]
         # The cells of a row share their Gumbel noise, and so tend to share a donor.
         rows, row = cells.row.unique(return_inverse=True)
-        noise = -torch.empty(len(rows), len(keys)).exponential_(generator=generator).log().to(keys)
+        waits = torch.empty(len(rows), len(keys), device="cpu").exponential_(generator=generator)
+        noise = -waits.log().to(keys)
         n_cells = max(1, _LOGITS_PER_CHUNK // len(keys))
         chunks = zip(queries.split(n_cells), row.split(n_cells), strict=True)
         donors = torch.cat([torch.addmm(noise[own], q, keys.T).argmax(1) for q, own in chunks])

@@ -30,7 +30,7 @@ _MAX_FITTED_CELLS = 600_000
 def sample_for_fitting(x: Tensor, at_least: int, generator: torch.Generator) -> Tensor:
     """Draw, in random order, as many rows as moments need."""
     limit = max(at_least, min(_MAX_FITTED_ROWS, _MAX_FITTED_CELLS // x.shape[1]))
-    return x[torch.randperm(len(x), generator=generator)[:limit].to(x.device)]
+    return x[torch.randperm(len(x), generator=generator, device="cpu")[:limit].to(x.device)]
 
 
 def batch_divergence(x: Tensor, y: Tensor, epsilon: float | None = None) -> Tensor:
@@ -138,7 +138,7 @@ class ImputationLayer(StatefulModule):
         return self._fill(z)
 
     def _hide(self, z: Tensor, generator: torch.Generator | None) -> Tensor:
-        chance = torch.rand(len(z), self.n_features, generator=generator).to(z.device)
+        chance = torch.rand(len(z), self.n_features, generator=generator, device="cpu").to(z.device)
         return (chance < _HIDDEN_SHARE)[:, self.codec.source] & ~z.isnan()
 
     def _encode(self, x: Tensor) -> Tensor:

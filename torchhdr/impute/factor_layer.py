@@ -146,7 +146,9 @@ class FactorLayer(ImputationLayer):
         optimizer = torch.optim.AdamW(self.parameter_groups())
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, n_steps)
         for _ in range(n_steps):
-            rows = torch.randint(len(x), (min(len(x), _BATCH_SIZE),), generator=generator)
+            rows = torch.randint(
+                len(x), (min(len(x), _BATCH_SIZE),), generator=generator, device="cpu"
+            )
             self.loss(x[rows.to(x.device)], generator=generator).backward()
             optimizer.step()
             schedule.step()

@@ -111,7 +111,7 @@ class Posterior(NamedTuple):
     def draw(self, generator: torch.Generator | None) -> Tensor:
         """Draw every cell's value; ``generator`` is a CPU generator."""
         shocks, noise = (
-            torch.randn(like.shape, generator=generator).to(like)
+            torch.randn(like.shape, generator=generator, device="cpu").to(like)
             for like in (self.scores, self.evidence.pull)
         )
         shocks = (torch.linalg.cholesky(self.covariance) * shocks[:, None, :]).sum(2)

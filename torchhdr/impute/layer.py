@@ -127,7 +127,9 @@ class SinkhornLayer(ImputationLayer):
         for stage in range(_N_REFRESHES if n_steps else 0):
             bank = self._donors()
             for _ in range(stage, n_steps, _N_REFRESHES):
-                rows = torch.randperm(len(z), generator=generator)[:n_rows].to(z.device)
+                rows = torch.randperm(len(z), generator=generator, device="cpu")[:n_rows].to(
+                    z.device
+                )
                 optimizer.zero_grad()
                 with torch.enable_grad():
                     self._loss(z[rows], ids[rows], bank, generator).backward()
@@ -184,7 +186,9 @@ class SinkhornLayer(ImputationLayer):
         if not self.sinkhorn_weight or not len(values):
             return loss
         batch = guess.detach().index_put((cells.row, cells.column), values)[:_TRANSPORTED_ROWS]
-        drawn = torch.randperm(len(bank.rows), generator=generator)[:_TRANSPORTED_ROWS]
+        drawn = torch.randperm(len(bank.rows), generator=generator, device="cpu")[
+            :_TRANSPORTED_ROWS
+        ]
         divergence = batch_divergence(batch, bank.rows[drawn.to(z.device)])
         return loss + self.sinkhorn_weight * divergence * len(z) / n_hidden
 

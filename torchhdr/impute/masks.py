@@ -35,7 +35,7 @@ def mnar_logistic(x: Tensor, rate: float, *, driver_share: float = 0.3, seed: in
 def mnar_self_masking(x: Tensor, rate: float, *, seed: int = 0) -> Tensor:
     """Mask each cell by a logistic model of its own value, rising or falling at random."""
     z, generator = _start(x, rate, seed)
-    signs = torch.randn(z.shape[1], generator=generator).sign()
+    signs = torch.randn(z.shape[1], generator=generator, device="cpu").sign()
     return _draw(_logistic(z * signs, rate), generator).to(as_floats(x).device)
 
 
@@ -57,7 +57,7 @@ def _start(x: Tensor, rate: float, seed: int) -> tuple[Tensor, torch.Generator]:
 
 
 def _draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.rand(probabilities.shape, generator=generator) < probabilities
+    return torch.rand(probabilities.shape, generator=generator, device="cpu") < probabilities
 
 
 def _driven(
@@ -67,8 +67,11 @@ def _driven(
     n_drivers = max(1, int(share * d))
     if share <= 0 or n_drivers >= d:
         raise ValueError(f"driver_share={share} must leave some of the {d} columns on each side.")
-    drivers, driven = torch.randperm(d, generator=generator).tensor_split([n_drivers])
-    scores = z[:, drivers] @ torch.randn(n_drivers, len(driven), generator=generator).double()
+    drivers, driven = torch.randperm(d, generator=generator, device="cpu").tensor_split([n_drivers])
+    scores = (
+        z[:, drivers]
+        @ torch.randn(n_drivers, len(driven), generator=generator, device="cpu").double()
+    )
     probabilities = torch.full_like(z, driver_rate)
     probabilities[:, driven] = _logistic(scores / observed_moments(scores)[1], rate)
     return probabilities

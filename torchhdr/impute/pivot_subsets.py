@@ -63,7 +63,9 @@ def _subsets(usable: Tensor, size: int, generator: torch.Generator) -> Tensor:
     if math.comb(len(pivots), size) <= _MAX_SUBSETS:
         chosen = torch.tensor(list(itertools.combinations(range(len(pivots)), size)))
     else:
-        chosen = torch.rand(_MAX_SUBSETS, len(pivots), generator=generator).argsort(1)[:, :size]
+        chosen = torch.rand(_MAX_SUBSETS, len(pivots), generator=generator, device="cpu").argsort(
+            1
+        )[:, :size]
     return pivots[torch.cat([chosen.roll(turn, 1) for turn in range(size)]).to(pivots.device)]
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 from torchhdr.core.folds import ids_from_values
 
@@ -74,10 +74,19 @@ class _WholeBatches(Dataset[Rows]):
         return len(self.rows.x)
 
     def __getitem__(self, index: int) -> Rows:
-        return self.rows.take(torch.tensor(index))
+        return self.rows.take(torch.tensor(index, device="cpu"))
 
     def __getitems__(self, indices: list[int]) -> Rows:
-        return self.rows.take(torch.tensor(indices))
+        return self.rows.take(torch.tensor(indices, device="cpu"))
+
+
+class _Shuffler(RandomSampler):
+    """Torch's own sampler fails when the default device is a GPU."""
+
+    def __iter__(self) -> Iterator[int]:
+        with torch.device("cpu"):
+            order = list(super().__iter__())
+        yield from order
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -131,9 +140,9 @@ class RowStream(IterableDataset[Rows]):
 def load_rows(rows: Rows, batch_size: int | None, *, shuffle: bool) -> DataLoader[Rows]:
     """Make a loader that Lightning can shard."""
     batch_size = choose_batch_size(batch_size, len(rows.x))
-    return DataLoader(
-        _WholeBatches(rows), batch_size=batch_size, shuffle=shuffle, collate_fn=_as_it_is
-    )
+    dataset = _WholeBatches(rows)
+    sampler = _Shuffler(dataset) if shuffle else None
+    return DataLoader(dataset, batch_size=batch_size, sampler=sampler, collate_fn=_as_it_is)
 
 
 def sample_rows(loader: Iterable[Any], limit: int, seed: int) -> Rows:
@@ -143,10 +152,12 @@ def sample_rows(loader: Iterable[Any], limit: int, seed: int) -> Rows:
     if isinstance(dataset, RowStream):
         dataset = _WholeBatches(dataset.sample())
     if isinstance(dataset, _WholeBatches):
-        return dataset.rows.take(torch.randperm(len(dataset), generator=generator)[:limit])
+        return dataset.rows.take(
+            torch.randperm(len(dataset), generator=generator, device="cpu")[:limit]
+        )
     # Each row draws a key, and those with the smallest keys stay.
     batches: list[Rows] = []
-    keys, n_held = torch.empty(0), 0
+    keys, n_held = torch.empty(0, device="cpu"), 0
     for batch in loader:
         batches.append(Rows.of(batch))
         n_held += len(batches[-1].x)
@@ -164,6 +175,6 @@ def _thin(
     batches: list[Rows], keys: Tensor, limit: int, generator: torch.Generator
 ) -> tuple[Tensor, list[Rows]]:
     rows = Rows.join(batches)
-    keys = torch.cat([keys, torch.rand(len(rows.x) - len(keys), generator=generator)])
+    keys = torch.cat([keys, torch.rand(len(rows.x) - len(keys), generator=generator, device="cpu")])
     kept = keys.argsort()[:limit]
     return keys[kept], [rows.take(kept)]

@@ -189,13 +189,10 @@ class TableDataModule(LightningDataModule):
         x, y = torch.from_numpy(self.schema.encode_finite(features)), None
         if part != "predict" and (target := self.target) is not None:
             encoded = target.encode(frame[target.name])
-            y = torch.tensor(encoded, dtype=torch.long if target.classes else torch.float32)
-        ids = (
-            torch.arange(len(x))
-            if self._streamed is None
-            else torch.tensor(frame.index.to_numpy(np.int64))
-        )
-        return Rows(x, y, ids)
+            dtype = torch.long if target.classes else torch.float32
+            y = torch.tensor(encoded, dtype=dtype, device="cpu")
+        ids = np.arange(len(x)) if self._streamed is None else frame.index.to_numpy(np.int64)
+        return Rows(x, y, torch.tensor(ids, device="cpu"))
 
     def _loader(self, part: str) -> DataLoader[Rows]:
         if self._streamed is not None:

@@ -67,6 +67,7 @@ class ImputationWasserstein(Metric):
 
     def compute(self) -> Tensor:
         filled, truth = dim_zero_cat(self.filled), dim_zero_cat(self.truth)
-        rows = torch.linspace(0, len(filled) - 1, min(len(filled), self.max_rows)).round().long()
+        n_compared = min(len(filled), self.max_rows)
+        rows = torch.linspace(0, len(filled) - 1, n_compared, device="cpu").round().long()
         costs = torch.cdist(filled.cpu()[rows].double(), truth.cpu()[rows].double()).square() / 2
         return costs[linear_sum_assignment(costs.numpy())].mean().to(filled)

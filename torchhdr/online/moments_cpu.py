@@ -4,7 +4,6 @@ from typing import Any
 
 import numba
 import numpy as np
-import torch
 from torch import Tensor
 
 from torchhdr.core.compiled import count_parts, kernel, parallel_kernel, run_in_parts
@@ -31,7 +30,7 @@ def sum_rows(x: Tensor, y: Tensor, origin: Tensor, with_pairs: bool) -> tuple[Te
         return sums[0], sums[1:3].diagonal(dim1=1, dim2=2), sums[1 : 1 + 3 * with_pairs]
     counts, totals = origin.new_zeros(n_parts, size, size), origin.new_zeros(n_parts, 2, size)
     run_in_parts(_columns_part, _columns_parts, n_parts, *rows, counts, totals)
-    return counts.sum(0), totals.sum(0), torch.empty(0, size, size, dtype=origin.dtype)
+    return counts.sum(0), totals.sum(0), origin.new_empty(0, size, size)
 
 
 @kernel

@@ -37,7 +37,10 @@ class Monomials:
         if self.degree == 1:
             return x
         centred = x - self.centre
-        groups = (torch.tensor(list(terms)) for _, terms in itertools.groupby(self.terms, len))
+        groups = (
+            torch.tensor(list(terms), device=x.device)
+            for _, terms in itertools.groupby(self.terms, len)
+        )
         return torch.cat([centred[:, terms].prod(2) for terms in groups], 1)
 
     def names(self, columns: Sequence[str]) -> list[str]:

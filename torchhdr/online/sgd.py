@@ -39,8 +39,9 @@ class DebiasedSGD(NamedTuple):
     @classmethod
     def start(cls, n_features: int, n_targets: int, *, pairs: bool = True) -> Self:
         """Begin at zero; ``pairs`` keeps the moments that conditional prediction needs."""
-        zeros = torch.zeros(n_targets, n_features, dtype=torch.float64)
-        return cls(Moments.empty(n_features + n_targets, pairs=pairs), zeros, zeros.clone())
+        zeros = torch.zeros(n_targets, n_features, dtype=torch.float64, device="cpu")
+        moments = Moments.empty(n_features + n_targets, pairs=pairs, device="cpu")
+        return cls(moments, zeros, zeros.clone())
 
     def updated(self, x: Tensor, y: Tensor, *, penalty: float = 0.0, seed: int = 0) -> Self:
         """Give the state after one pass over more rows, which are float64 and on the CPU.
@@ -67,7 +68,7 @@ class DebiasedSGD(NamedTuple):
 
         run = min(max(len(x) // _FEWEST_RUNS, 1), _LONGEST_RUN)
         generator = torch.Generator().manual_seed(seed + n_before)
-        starts = run * torch.randperm(-(-len(x) // run), generator=generator)
+        starts = run * torch.randperm(-(-len(x) // run), generator=generator, device="cpu")
         tensors = dense(x), y.contiguous(), starts, centre, 1 / scale, own, pair_weights
         arguments: list[Any] = [tensor.numpy() for tensor in (*tensors, iterate, total)]
         arguments += run, n_before, noise, float(penalty)

@@ -43,7 +43,7 @@ def prune_trees(network: TreeNetwork, x: Any, *, groups: Any = None) -> TreeNetw
     if not len(rows):
         raise ValueError("x must have at least one row, whose scores are to be kept.")
     if not isinstance(groups, Tensor):
-        groups = torch.arange(len(rows)) if groups is None else torch.from_numpy(np.array(groups))
+        groups = torch.from_numpy(np.arange(len(rows)) if groups is None else np.array(groups))
     if groups.shape != rows.shape[:1] or groups.is_floating_point():
         raise ValueError(
             f"groups must be {len(rows)} integers, one for each row; "

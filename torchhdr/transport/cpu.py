@@ -37,7 +37,7 @@ def solve(x: Tensor, y: Tensor, epsilon: float, tolerance: float, limit: int) ->
 
 def _solve_chunk(x: Tensor, y: Tensor, settings: tuple[float, float, int]) -> SinkhornResult:
     products = [a @ b.mT for a, b in ((x, y), (x, x), (y, y))]
-    outcome = torch.empty(len(x), 2, dtype=torch.float64)
+    outcome = x.new_empty(len(x), 2, dtype=torch.float64)
     n_parts = min(len(x), count_parts())
     run_in_parts(_solve_part, _solve_parts, n_parts, *products, outcome, *settings)
     cross, x_plan, y_plan = products  # each overwritten by its plan, with rows that sum to 1

@@ -109,7 +109,7 @@ class DenseMLP(Ensemble):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             for layer, (n_in, n_out) in zip(network.layers, pairwise(widths), strict=True):
-                layer.load_state_dict(nn.Linear(n_in, n_out).state_dict())
+                layer.load_state_dict(nn.Linear(n_in, n_out, device="cpu").state_dict())
         network.to(x.device)
         if cascade:
             init_mlp_(

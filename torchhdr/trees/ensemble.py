@@ -79,7 +79,7 @@ class Ensemble(StatefulModule):
     def _rows_to_grow_on(self, n_rows: int, row_id: Tensor | None) -> Tensor:
         """Tell, as ``(n_members, n_rows)`` on the CPU, which rows each member may see."""
         if row_id is None:
-            return torch.ones(self.n_members, n_rows, dtype=torch.bool)
+            return torch.ones(self.n_members, n_rows, dtype=torch.bool, device="cpu")
         held_out = holds_out(row_id.cpu(), self.n_members).T
         return ~held_out | held_out.all(1, keepdim=True)
 

@@ -165,7 +165,9 @@ class ForestMLP(Ensemble):
 
     def _build_trees(self, forest: Forest, x: Tensor, categorical: Sequence[int]) -> None:
         self.codes = InputCodes.from_forest(forest, torch.float32).to(x.device)
-        self.has_slots = torch.isin(torch.arange(x.shape[1]).to(x.device), self.codes.categorical)
+        self.has_slots = torch.isin(
+            torch.arange(x.shape[1], device=x.device), self.codes.categorical
+        )
         x = self.codes.mark_missing(x)
         self.scaler = QuantileScaler.from_data(x)
         self.inputs = DenseInputs.from_data(x, {*categorical, *self.codes.categorical.tolist()})
@@ -194,7 +196,7 @@ class ForestMLP(Ensemble):
 
     def _build_head(self, width: int, n_outputs: int, generator: torch.Generator) -> None:
         def uniform(n_out: int, n_in: int, fan_in: int) -> nn.Parameter:
-            unit = torch.rand(self.n_members, n_out, n_in, generator=generator)
+            unit = torch.rand(self.n_members, n_out, n_in, generator=generator, device="cpu")
             return nn.Parameter((2 * unit - 1) / fan_in**0.5)
 
         n_leaves, n_inputs = self.trees.bias.numel() // self.n_members, self.inputs.width
@@ -263,7 +265,7 @@ def _multiply(weight: Tensor, units: Tensor, bias: Tensor | None = None) -> Tens
 
 
 def _draw_rows(allowed: Tensor, generator: torch.Generator) -> Tensor:
-    rows = torch.randperm(len(allowed), generator=generator)
+    rows = torch.randperm(len(allowed), generator=generator, device="cpu")
     rows = rows[allowed[rows]]
     return rows[: max(_MIN_FOREST_ROWS, round(_FOREST_ROW_SHARE * len(rows)))]
 

@@ -71,7 +71,7 @@ class InputCodes(FixedDtypeModule):
         start[node] = first.int()
         goes_right = torch.as_tensor(sets.unlisted_right, device=device).repeat_interleave(n_slots)
 
-        listed = _narrow(torch.as_tensor(sets.listed), self.level_low.dtype)[:, 0].to(device)
+        listed = _narrow(torch.as_tensor(sets.listed, device=device), self.level_low.dtype)[:, 0]
         first, column = first.repeat_interleave(size), column.repeat_interleave(size)
         for index, lows in enumerate(self.level_low):
             here = column == index

@@ -23,7 +23,7 @@ def check_against_source(reading: Reading, name: str) -> None:
     x = probe_rows(forest, with_nan=reading.takes_nan)
     with warnings.catch_warnings(action="ignore"):  # the rows have no column names
         expected = np.asarray(reading.predict(x), np.float64).ravel()
-    codes = InputCodes.from_forest(forest, torch.float64)
+    codes = InputCodes.from_forest(forest, torch.float64).cpu()
     with torch.no_grad():
         scores = ExactTrees.from_forest(forest, codes, torch.float64)(codes(torch.from_numpy(x)))
     actual = forest.link(scores + torch.from_numpy(forest.base)).numpy().ravel()
