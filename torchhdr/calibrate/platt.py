@@ -76,7 +76,9 @@ def _condense(z: Tensor, labels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor
     warped = torch.asinh(4 * z)
     share = (warped - warped.min()) / (warped.max() - warped.min()).clamp(min=1e-30)
     group = 2 * (share * (_N_BINS - 1)).round().long() + labels
-    count, first, second = (group.bincount(weight * z**power) for power in range(3))
+    # On CUDA, a weighted bincount is refused in deterministic mode.
+    zeros = z.new_zeros(2 * _N_BINS)
+    count, first, second = (zeros.index_add(0, group, weight * z**power) for power in range(3))
     used = count.nonzero().flatten()
     mean = first[used] / count[used]
     spread = (second[used] / count[used] - mean**2).clamp(min=0).sqrt()

@@ -105,7 +105,8 @@ def soft_impute(
     momentum, n_iterations, basis = 1.0, 0, None
     while True:
         stepped = point + weight * (label - point.sigmoid()) if n_bernoulli else point
-        shrunk = shrink(target.put_(cells, stepped), penalty, basis)
+        target.view(-1).index_copy_(0, cells, stepped)  # put_ is refused in deterministic mode
+        shrunk = shrink(target, penalty, basis)
         previous, latest = latest, shrunk.matrix.take(cells)
         subgradient = change = latest - point
         if n_bernoulli:
