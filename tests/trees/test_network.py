@@ -54,6 +54,14 @@ def test_forward_never_reads_a_value(network):
     assert network.to("meta")(x).shape == (len(FRAME), 3)
 
 
+def test_large_targets_survive_float16_autocast():
+    model = xgb.XGBRegressor(n_estimators=5, max_depth=3).fit(X, 1e6 * Y)
+    network = TreeNetwork.from_model(model).soften(X)
+    expected = network.predict(X)
+    with torch.autocast("cpu", torch.float16):
+        torch.testing.assert_close(network.predict(X), expected, rtol=0, atol=1e4)
+
+
 def test_sharp_limit_of_vector_leaves_is_the_source():
     model = RandomForestClassifier(5, random_state=0).fit(X, classes(Y, 3))
     network = TreeNetwork.from_model(model).soften(X, sharpness=1e9, leaf_sharpness=20)

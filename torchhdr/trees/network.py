@@ -253,5 +253,7 @@ class SoftScores(FittedModule):
         return self.layers.bias.numel()
 
     def forward(self, x: Tensor) -> Tensor:
-        by_tree = self.value.mT @ self.layers(x.T[None])
-        return torch.einsum("twn,tg->ngw", by_tree, self.membership).flatten(1)
+        leaves = self.layers(x.T[None]).to(self.value.dtype)
+        # Values are in the target's units, and float16 ends at 65,504.
+        with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+            return torch.einsum("twn,tg->ngw", self.value.mT @ leaves, self.membership).flatten(1)
