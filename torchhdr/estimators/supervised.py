@@ -8,6 +8,7 @@ import pandas as pd
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
 
 from torchhdr.core.checks import as_weights
 from torchhdr.core.schema import Schema, as_frame
@@ -67,6 +68,7 @@ class SupervisedEstimator(SavedEstimator):
         """
         frame = as_frame(X)
         columns = target_columns(y, len(frame), several=self._several_targets)
+        classes = classes.tolist() if isinstance(classes, Tensor) else classes
         weight = None
         if sample_weight is not None:
             weight = as_weights("sample_weight", sample_weight, len(frame)).numpy(force=True)

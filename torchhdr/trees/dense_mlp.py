@@ -72,7 +72,8 @@ class DenseMLP(Ensemble):
         :func:`torchhdr.forests.deep.grow_cascade`. ``depth`` is then 5 by default, and else 3.
         """
         check_counts(n_trees=n_trees, depth=depth, width=width)
-        x, y = as_floats(x).detach().to(torch.get_default_dtype()), as_floats(y)
+        x = as_floats(x).detach().to(torch.get_default_dtype())
+        y = as_floats(y).to(x.device)
         network = cls()
         network.n_members, network.from_trees = 1, forest is not None
         n_outputs = network._adopt_data(x, y, task, n_classes)
@@ -94,7 +95,7 @@ class DenseMLP(Ensemble):
             grown = grow(
                 inputs[rows],
                 network._standardize(y[rows]),
-                None if weight is None else weight[rows],
+                None if weight is None else weight.to(x.device)[rows],
                 task=task,
                 n_outputs=n_outputs,
                 n_trees=n_trees or max(1, room >> depth),

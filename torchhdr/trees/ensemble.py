@@ -84,7 +84,7 @@ class Ensemble(StatefulModule):
         return ~held_out | held_out.all(1, keepdim=True)
 
     def _standardize(self, y: Tensor) -> Tensor:
-        return (y - self.target_mean) / self.target_scale
+        return (y.to(self.target_mean.dtype) - self.target_mean) / self.target_scale
 
     def _score(self, x: Tensor) -> Tensor:
         """Give standardized scores for ``x`` of shape ``(1 or n_members, n_rows, n_features)``."""

@@ -124,7 +124,8 @@ class ForestMLP(Ensemble):
         depth, dropout = depth or usual.depth, usual.dropout if dropout is None else dropout
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1; got {dropout}.")
-        x, y = as_floats(x).detach().to(torch.get_default_dtype()), as_floats(y)
+        x = as_floats(x).detach().to(torch.get_default_dtype())
+        y = as_floats(y).to(x.device)
         network = cls()
         network.n_members, network.dropout = n_members, dropout
         network.learning_rate = usual.learning_rate
@@ -139,7 +140,7 @@ class ForestMLP(Ensemble):
                 grown = grow_forest(
                     x[rows],
                     network._standardize(y[rows]),
-                    None if weight is None else weight[rows],
+                    None if weight is None else weight.to(x.device)[rows],
                     task=task,
                     n_outputs=n_outputs,
                     kind=forest,
@@ -160,7 +161,7 @@ class ForestMLP(Ensemble):
             )
             targets = y.reshape(len(y), -1)
             targets = targets if commonest is None else targets == commonest
-            network.holes = ExtraHoles.from_data(x, targets.to(x.device))
+            network.holes = ExtraHoles.from_data(x, targets)
         return network.to(x.device)
 
     def _build_trees(self, forest: Forest, x: Tensor, categorical: Sequence[int]) -> None:
