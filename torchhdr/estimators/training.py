@@ -79,10 +79,13 @@ def train(
         refresh_per_second=4,
     )
     watcher, on_interrupt = _Watcher(bar), signal.getsignal(signal.SIGINT)
-    gpus = [device.index or 0] if device.type == "cuda" else []
+    gpus = []
+    if device.type == "cuda":
+        gpus.append(torch.cuda.current_device() if device.index is None else device.index)
     with (
         quietly("lightning.pytorch", "lightning.fabric"),
         torch.random.fork_rng(gpus),
+        torch.cuda.device(gpus[0]) if gpus else nullcontext(),  # Lightning leaves its own current
         torch.enable_grad(),
         bar if show_progress else nullcontext(),
     ):
