@@ -70,6 +70,9 @@ def _check(op, args, operands):
         return
     if name in _PRODUCTS and not (args[0].is_floating_point() or args[0].is_complex()):
         raise RuntimeError(f"{op} has no kernel for {args[0].dtype} on the device.")
+    weighted_count = name == "bincount" and len(args) > 1 and args[1] is not None
+    if weighted_count and torch.are_deterministic_algorithms_enabled():
+        raise RuntimeError(f"{op} with weights is not deterministic on the device.")
     for operand in (args[0], *args[2:]) if name in _INDEXING else operands:
         if type(operand) is torch.Generator:
             raise RuntimeError(f"{op} on the device was given a CPU generator.")

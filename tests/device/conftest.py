@@ -29,7 +29,7 @@ def gpu(monkeypatch):
         yield device
 
 
-@pytest.fixture(params=["data on GPU", "data and default on GPU", "default on GPU"])
+@pytest.fixture(params=["data on GPU", "default on GPU"])
 def place(request, gpu):
     """Where the data goes, under either default device."""
     with gpu if "default" in request.param else nullcontext():

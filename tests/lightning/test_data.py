@@ -9,8 +9,18 @@ from torch.utils.data import DataLoader, TensorDataset
 from tests.lightning.common import SMALL, make_trainer
 from torchhdr.lightning import TableDataModule, TreeMLP
 from torchhdr.lightning import data as data_module
-from torchhdr.lightning.batches import Rows, RowStream, sample_rows
+from torchhdr.lightning.batches import Rows, RowStream, load_rows, sample_rows
 from torchhdr.tables import parquet
+
+
+def test_rows_are_shuffled_as_torch_shuffles_them_whatever_the_default_device():
+    x = torch.arange(30.0)
+    torch.manual_seed(0)
+    expected = list(DataLoader(x, 8, shuffle=True))
+    torch.manual_seed(0)
+    batches = iter(load_rows(Rows(x), 8, shuffle=True))
+    with torch.device("meta"):
+        torch.testing.assert_close([rows.x for rows in batches], expected)
 
 
 def test_parts_are_disjoint_and_cover_the_rows_with_a_target():
