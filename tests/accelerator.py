@@ -26,6 +26,8 @@ class DeviceTensor(torch.Tensor):
         if held.is_inference() != torch.is_inference_mode_enabled():  # a view keeps its kind
             with torch.inference_mode(held.is_inference()):
                 return cls(held)
+        if held._is_zerotensor():  # autograd's zeros, which have no memory
+            held = torch.zeros(held.shape, dtype=held.dtype, device="cpu")
         layout = held.shape, held.stride(), held.storage_offset()
         self = cls._make_wrapper_subclass(cls, *layout, dtype=held.dtype, device=DEVICE)
         torch._C._set_conj(self, held.is_conj())

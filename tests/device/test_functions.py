@@ -64,7 +64,7 @@ def scored(x):
 
 def spikes(x):
     y = sparse.fourier_coefficients(x[:2, 0].sigmoid(), x[:2, 2].sign(), 6)
-    return sparse.beurling_lasso(y).solution.positions
+    return sparse.beurling_lasso(y, penalty=0.5).solution.positions
 
 
 def sampled(x):
@@ -110,7 +110,7 @@ JOBS = {
     ),
     "l1_analysis": (SCORES, lambda x: sparse.l1_analysis(x[:3], x[3:8], x[9, :3]).solution),
     "l1_synthesis": (SCORES, pursued),
-    "beurling_lasso": (SCORES.double(), spikes),
+    "beurling_lasso": (SCORES.double(), differentiated(spikes)),
     "reduce_atoms": (SCORES, lambda x: sparse.reduce_atoms(x.T, x[:, 0].abs())),
     "prune_trees": (SCORES, pruned),
     "sampling": (SCORES, sampled),
