@@ -15,7 +15,8 @@ _NARROW = 1e-3  # a range of which scikit-learn's absolute resolution, 1e-7, is 
 
 def standardize(y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Give standard scores, means and deviations: scikit-learn's stopping rules are absolute."""
-    mean, deviation = (moment.numpy() for moment in observed_moments(torch.tensor(y)))
+    moments = observed_moments(torch.tensor(y, device="cpu"))
+    mean, deviation = (moment.numpy() for moment in moments)
     return (y - mean) / deviation, mean, deviation
 
 
