@@ -23,7 +23,7 @@ _BASES = (SavedEstimator, Regressor, Classifier, TableImputer, ImputationLayer, 
 _MASKS = ["mcar", "mar", "mnar_logistic", "mnar_self_masking", "mnar_quantile"]
 _HOOKS = {*dir(LightningModule), *dir(LightningDataModule)} - {"forward"}
 _SECTION = re.compile(r"^(\w+):\n((?:(?: {4}.*)?\n)+)", re.MULTILINE)
-_ENTRY = re.compile(r"^([\w*, ]+): ", re.MULTILINE)
+_ENTRY = re.compile(r"^([\w*][\w*, ]*): ", re.MULTILINE)
 _TABLE = re.compile(r"^===.*\n(?:.+\n)+", re.MULTILINE)
 
 
@@ -78,7 +78,10 @@ def members(cls: type) -> Iterator[tuple[str, Any]]:
             member = getattr(member, wrapper, member)
         module = getattr(member, "__module__", None) or ""
         own = module.startswith("torchhdr.") and not module.startswith("torchhdr.core")
-        if own and inspect.isfunction(member) and name[0] != "_" and name not in _HOOKS:
+        if not (own and inspect.isfunction(member)) or name[0] == "_" or name in _HOOKS:
+            continue
+        # The class's own docstring tells of the rest.
+        if member.__doc__ or (name != "forward" and inspect.getdoc(getattr(cls, name))):
             yield name, member
 
 
@@ -95,12 +98,12 @@ def entry(name: str, thing: Any, linked: set[str], shown: dict[Any, str]) -> Ite
     if is_record or not inspect.isclass(thing):
         return
     if "Args:" in (options := thing.__init__.__doc__ or ""):
-        yield prose(options, linked)
+        yield prose(options, linked).removeprefix("Set the options.\n\n")
     earlier: dict[str, list[str]] = {}
     for label, member in members(thing):
         if (owner := shown.setdefault(member, name)) != name:
             earlier.setdefault(owner, []).append(f"`{label}`")
-        elif member.__doc__ or label != "forward":
+        else:
             is_property = isinstance(inspect.getattr_static(thing, label), property)
             head = label if is_property else signature(label, member)
             body = prose(inspect.getdoc(getattr(thing, label)), linked)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchhdr.calibrate.calibrator import SMPCalibrator
 from torchhdr.calibrate.intervals import ErrorBands
 from torchhdr.calibrate.shrinkage import Shrinkage
+from torchhdr.core.draws import permutation, seeded
 from torchhdr.core.fitted import FittedModule
 from torchhdr.core.tasks import Task, log_loss
 from torchhdr.trees.ensemble import Ensemble, extrapolate
@@ -52,9 +53,7 @@ class EnsemblePredictor(FittedModule):
     ) -> None:
         """Learn from those of the training rows that some members held out."""
         network = self.network
-        drawn = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")[
-            :_MAX_ROWS
-        ]
+        drawn = permutation(len(x), seeded(0))[:_MAX_ROWS]
         drawn = drawn.to(x.device)
         judged, scores = network.score_held_out(x[drawn], row_id[drawn])
         if len(rows := drawn[judged]):

@@ -13,6 +13,7 @@ from torchhdr.core.checks import (
     check_limits,
     check_not_negative,
 )
+from torchhdr.core.draws import permutation, seeded
 
 _EPSILON = torch.finfo(torch.float64).eps
 _BLOCK_ROWS = 4096
@@ -117,10 +118,8 @@ def minimax_risk(x: Any, n_rows: int | None = None, *, n_draws: int = 200, seed:
 
     if n_rows is None or n_rows == available:
         return risk(x).to(x.dtype)
-    generator = torch.Generator().manual_seed(seed)
-    draws = (
-        torch.randperm(available + 1, generator=generator, device="cpu") for _ in range(n_draws)
-    )
+    generator = seeded(seed)
+    draws = (permutation(available + 1, generator) for _ in range(n_draws))
     return torch.stack([risk(x[..., d[: n_rows + 1], :]) for d in draws]).mean(0).to(x.dtype)
 
 

@@ -17,6 +17,7 @@ from torchhdr.calibrate.logistic import (
     solve,
 )
 from torchhdr.calibrate.minimize import dot, minimize
+from torchhdr.core.draws import permutation, seeded
 from torchhdr.core.matrices import ridged
 
 _TOLERANCE = 1e-9
@@ -102,9 +103,7 @@ def leave_one_out_loss(loss: RidgeLoss, fit: RidgeFit, virtual_weight: float) ->
     """Estimate SMP's log loss on new rows, taking each row out by one Newton step."""
     n_rows, n_scores = loss.codes.shape
     n_left_out = min(_MAX_LEFT_OUT, max(_MIN_LEFT_OUT, _BUDGET // n_scores**3))
-    chosen = torch.randperm(n_rows, generator=torch.Generator().manual_seed(0), device="cpu")[
-        :n_left_out
-    ]
+    chosen = permutation(n_rows, seeded(0))[:n_left_out]
     total = 0.0
     for rows in chosen.to(loss.codes.device).split(fit.rows_per_chunk(n_scores)):
         features, codes = loss.features[rows], loss.codes[rows]

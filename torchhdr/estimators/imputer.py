@@ -14,6 +14,7 @@ from sklearn.utils._set_output import _get_output_config
 from sklearn.utils.validation import _check_feature_names_in, check_is_fitted
 from torch import Tensor
 
+from torchhdr.core.draws import seeded
 from torchhdr.core.schema import Column, Schema, as_frame, level_name, plain_value
 from torchhdr.estimators.inputs import draw_seed, resolve_device
 from torchhdr.estimators.saving import SavedEstimator
@@ -78,7 +79,7 @@ class TableImputer(TransformerMixin, SavedEstimator):
         The result is an array, or a pandas frame if ``set_output`` asked for frames.
         """
         check_is_fitted(self)
-        generator = torch.Generator().manual_seed(draw_seed(random_state))
+        generator = seeded(draw_seed(random_state))
         return self._output(self._fill(X, partial(self.layer_.draw, generator=generator)))
 
     def _fill(self, X: Any, fill: Callable[[Tensor], Tensor]) -> pd.DataFrame:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.chunks import map_rows
+from torchhdr.core.draws import permutation, seeded
 from torchhdr.estimators.design import check_no_empty_column, design_matrix, design_names
 from torchhdr.estimators.inputs import draw_seed
 from torchhdr.estimators.supervised import Classifier, Regressor, SupervisedEstimator
@@ -57,10 +58,8 @@ class _NewtonEstimator(SupervisedEstimator):
             model = StochasticNewton(
                 0, target.task, n_classes=len(target.classes) or None, **options
             ).cpu()
-        generator = torch.Generator().manual_seed(draw_seed(self.random_state) + model.n_rows)
-        for rows in torch.randperm(len(x), generator=generator, device="cpu").split(
-            _ROWS_PER_CHUNK
-        ):
+        generator = seeded(draw_seed(self.random_state) + model.n_rows)
+        for rows in permutation(len(x), generator).split(_ROWS_PER_CHUNK):
             chunk, labels = (torch.from_numpy(part).index_select(0, rows) for part in (x, targets))
             model.update(design_matrix(schema, chunk), labels)
         self.model_ = model

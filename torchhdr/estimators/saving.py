@@ -34,7 +34,7 @@ class SavedEstimator(BaseEstimator):
 
     @property
     def feature_names_in_(self) -> np.ndarray:
-        """Their names, if they had any."""
+        """The names of the columns seen in ``fit``, if they had any."""
         if not self.schema_.named:
             raise AttributeError("The training table had no column names.")
         return np.array([column.name for column in self.schema_.columns], object)

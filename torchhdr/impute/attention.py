@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchhdr.core.draws import normal
 from torchhdr.core.fitted import FittedModule
 
 _HEAD_TOTALS = (4.0, 40.0)  # what the weights of the broad and the sharp head start by summing to
@@ -84,7 +85,7 @@ class DonorAttention(FittedModule):
         self.coordinate_tie_reward = nn.Parameter(torch.zeros(n_heads, 1, width))
         self.mix = nn.Parameter(torch.tensor([0.05, 0.25, 0.2, 0.2]))
         self.column_mix = nn.Parameter(torch.zeros(width, 2 * n_heads))
-        first = torch.randn(_GATE_WIDTH, _N_SIGNALS, generator=generator, device="cpu")
+        first = normal((_GATE_WIDTH, _N_SIGNALS), generator)
         first = first.to(self.mix.device) / _N_SIGNALS**0.5
         self.gate_in, self.gate_bias = nn.Parameter(first), nn.Parameter(torch.zeros(_GATE_WIDTH))
         self.gate_out = nn.Parameter(torch.zeros(2 * n_heads, _GATE_WIDTH))

@@ -15,6 +15,7 @@ from torchhdr.core.checks import (
     check_width,
 )
 from torchhdr.core.chunks import map_rows
+from torchhdr.core.draws import permutation, seeded, uniform
 from torchhdr.core.fitted import StatefulModule
 from torchhdr.impute.codec import ColumnCodec
 from torchhdr.transport.divergence import sinkhorn_divergence
@@ -30,7 +31,7 @@ _MAX_FITTED_CELLS = 600_000
 def sample_for_fitting(x: Tensor, at_least: int, generator: torch.Generator) -> Tensor:
     """Draw, in random order, as many rows as moments need."""
     limit = max(at_least, min(_MAX_FITTED_ROWS, _MAX_FITTED_CELLS // x.shape[1]))
-    return x[torch.randperm(len(x), generator=generator, device="cpu")[:limit].to(x.device)]
+    return x[permutation(len(x), generator)[:limit].to(x.device)]
 
 
 def batch_divergence(x: Tensor, y: Tensor, epsilon: float | None = None) -> Tensor:
@@ -102,7 +103,7 @@ class ImputationLayer(StatefulModule):
             codec = copy.deepcopy(self.to(x.device).codec)
             try:
                 self.codec.fit(x.to(torch.promote_types(x.dtype, torch.float32)))
-                self._fit(x, n_steps, torch.Generator().manual_seed(seed))
+                self._fit(x, n_steps, seeded(seed))
             except BaseException:
                 self.codec = codec
                 raise
@@ -138,7 +139,7 @@ class ImputationLayer(StatefulModule):
         return self._fill(z)
 
     def _hide(self, z: Tensor, generator: torch.Generator | None) -> Tensor:
-        chance = torch.rand(len(z), self.n_features, generator=generator, device="cpu").to(z.device)
+        chance = uniform((len(z), self.n_features), generator).to(z.device)
         return (chance < _HIDDEN_SHARE)[:, self.codec.source] & ~z.isnan()
 
     def _encode(self, x: Tensor) -> Tensor:

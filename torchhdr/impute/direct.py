@@ -14,6 +14,7 @@ from torchhdr.core.checks import (
     check_positive,
     check_training_rows,
 )
+from torchhdr.core.draws import normal, permutation, seeded
 from torchhdr.core.gaussian import fit_gaussian
 from torchhdr.impute.base import batch_divergence, sample_for_fitting
 from torchhdr.impute.codec import ColumnCodec
@@ -76,7 +77,7 @@ def sinkhorn_impute(
     codec = ColumnCodec(x.shape[1], categorical, integer, clamp).to(x.device)
     if not x.isnan().any():
         return x.clone()
-    generator = torch.Generator().manual_seed(seed)
+    generator = seeded(seed)
     size = max(1, min(batch_size or default_batch_size(len(x)), len(x) // 2))
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         codec.fit(x.to(torch.promote_types(x.dtype, torch.float32)))
@@ -117,7 +118,7 @@ def _whitened(
     square, average = torch.zeros_like(z), torch.zeros_like(z)
     rows_per_chunk = 2 * size * max(1, _CELLS_PER_CHUNK // (2 * size * d))
     for step in range(n_steps):
-        order = torch.randperm(n_rows, generator=generator, device="cpu").to(z.device)
+        order = permutation(n_rows, generator).to(z.device)
         for rows in order[: n_rows - n_rows % (2 * size)].split(rows_per_chunk):
             points = z[rows]
             pairs = (points @ whiten).view(-1, 2, size, d)
@@ -139,19 +140,14 @@ def _as_in_paper(
     generator: torch.Generator,
 ) -> Tensor:
     missing, z = z.isnan(), z.nan_to_num(0.0)
-    costs = (
-        torch.pdist(z[torch.randperm(len(z), generator=generator, device="cpu")[:2000]]).square()
-        / 2
-    )
+    costs = torch.pdist(z[permutation(len(z), generator)[:2000]]).square() / 2
     # The authors pass 0.05 times the median as geomloss's blur, which it squares.
     epsilon = epsilon or (0.05 * float(costs[costs > 0].median().nan_to_num(1.0))) ** 2
-    z = z + 0.1 * missing * torch.randn(z.shape, generator=generator, device="cpu").to(z)
+    z = z + 0.1 * missing * normal(z.shape, generator).to(z)
     divergence = partial(sinkhorn_divergence, epsilon=epsilon, scaling=0.9)
     optimizer = torch.optim.RMSprop([z], rate, alpha=_RMS_DECAY)
     for _ in range(n_steps):
-        rows = torch.cat(
-            [torch.randperm(len(z), generator=generator, device="cpu")[:size] for _ in range(2)]
-        )
+        rows = torch.cat([permutation(len(z), generator)[:size] for _ in range(2)])
         gradient = _gradient(z[rows].view(1, 2, size, -1), divergence)
         z.grad = (
             torch.zeros_like(z).index_add_(0, rows.to(z.device), gradient.flatten(0, 2)) * missing

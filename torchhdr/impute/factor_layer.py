@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from torchhdr.core.checks import as_floats
 from torchhdr.core.chunks import split_rows
+from torchhdr.core.draws import integers, seeded
 from torchhdr.core.fitted import adopt_weights
 from torchhdr.core.gaussian import complete
 from torchhdr.core.matrices import invert
@@ -146,9 +147,7 @@ class FactorLayer(ImputationLayer):
         optimizer = torch.optim.AdamW(self.parameter_groups())
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, n_steps)
         for _ in range(n_steps):
-            rows = torch.randint(
-                len(x), (min(len(x), _BATCH_SIZE),), generator=generator, device="cpu"
-            )
+            rows = integers(len(x), (min(len(x), _BATCH_SIZE),), generator)
             self.loss(x[rows.to(x.device)], generator=generator).backward()
             optimizer.step()
             schedule.step()
@@ -167,7 +166,7 @@ class FactorLayer(ImputationLayer):
             x, self._gathered = torch.cat(self._gathered), []
             self.codec.fit(x)
             columns = [] if self._scarce_columns(x, _VALUES_FOR_TRACKING) else self.mnar_columns
-            model = self._fit_model(x, columns, torch.Generator().manual_seed(0))
+            model = self._fit_model(x, columns, seeded(0))
             # Processes that train together must hold buffers of one shape, whatever their ranks.
             spare = len(self.mean) - model["loadings"].shape[1]
             for name in filter(lambda name: name.endswith("loadings"), model):

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from torchhdr.core.draws import normal
 from torchhdr.core.matrices import invert, ridged
 
 _MAX_FOUND_RANK = 64  # a row costs its square; a larger one must be asked for
@@ -111,8 +112,7 @@ class Posterior(NamedTuple):
     def draw(self, generator: torch.Generator | None) -> Tensor:
         """Draw every cell's value; ``generator`` is a CPU generator."""
         shocks, noise = (
-            torch.randn(like.shape, generator=generator, device="cpu").to(like)
-            for like in (self.scores, self.evidence.pull)
+            normal(like.shape, generator).to(like) for like in (self.scores, self.evidence.pull)
         )
         shocks = (torch.linalg.cholesky(self.covariance) * shocks[:, None, :]).sum(2)
         values = self._replace(scores=self.scores + shocks).values

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from torchhdr.core.checks import check_counts, check_not_negative, check_positive, check_shares
 from torchhdr.core.chunks import map_rows
+from torchhdr.core.draws import permutation, seeded
 from torchhdr.core.fitted import adopt_weights
 from torchhdr.core.folds import ids_from_values
 from torchhdr.core.gaussian import Gaussian, condition, fit_gaussian, multiply, rows_per_chunk
@@ -87,7 +88,7 @@ class SinkhornLayer(ImputationLayer):
         self.register_buffer("bank_ids", torch.full((size,), -1))
         self.register_buffer("moments", torch.zeros(_N_FOLDS + 1, n_features + 1, n_features + 1))
         self.ridge = nn.Parameter(torch.full((n_features,), _LOG_RIDGE))  # its logarithm
-        self.attention = DonorAttention(n_features, torch.Generator().manual_seed(0))
+        self.attention = DonorAttention(n_features, seeded(0))
 
     def _capacity(self, width: int) -> int:
         return self.bank_size or min(max(_BANK_SIZES[0], _BANK_CELLS // width), _BANK_SIZES[1])
@@ -127,9 +128,7 @@ class SinkhornLayer(ImputationLayer):
         for stage in range(_N_REFRESHES if n_steps else 0):
             bank = self._donors()
             for _ in range(stage, n_steps, _N_REFRESHES):
-                rows = torch.randperm(len(z), generator=generator, device="cpu")[:n_rows].to(
-                    z.device
-                )
+                rows = permutation(len(z), generator)[:n_rows].to(z.device)
                 optimizer.zero_grad()
                 with torch.enable_grad():
                     self._loss(z[rows], ids[rows], bank, generator).backward()
@@ -186,9 +185,7 @@ class SinkhornLayer(ImputationLayer):
         if not self.sinkhorn_weight or not len(values):
             return loss
         batch = guess.detach().index_put((cells.row, cells.column), values)[:_TRANSPORTED_ROWS]
-        drawn = torch.randperm(len(bank.rows), generator=generator, device="cpu")[
-            :_TRANSPORTED_ROWS
-        ]
+        drawn = permutation(len(bank.rows), generator)[:_TRANSPORTED_ROWS]
         divergence = batch_divergence(batch, bank.rows[drawn.to(z.device)])
         return loss + self.sinkhorn_weight * divergence * len(z) / n_hidden
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.checks import as_floats, check_shares, check_training_rows
+from torchhdr.core.draws import normal, permutation, seeded, uniform
 from torchhdr.core.scaling import observed_moments, standardized
 
 
@@ -35,7 +36,7 @@ def mnar_logistic(x: Tensor, rate: float, *, driver_share: float = 0.3, seed: in
 def mnar_self_masking(x: Tensor, rate: float, *, seed: int = 0) -> Tensor:
     """Mask each cell by a logistic model of its own value, rising or falling at random."""
     z, generator = _start(x, rate, seed)
-    signs = torch.randn(z.shape[1], generator=generator, device="cpu").sign()
+    signs = normal((z.shape[1],), generator).sign()
     return _draw(_logistic(z * signs, rate), generator).to(as_floats(x).device)
 
 
@@ -53,11 +54,11 @@ def _start(x: Tensor, rate: float, seed: int) -> tuple[Tensor, torch.Generator]:
     check_training_rows(x := as_floats(x))
     check_shares(rate=rate, ends=True)
     z = standardized(x.detach().cpu().double())
-    return z.nan_to_num(0.0), torch.Generator().manual_seed(seed)
+    return z.nan_to_num(0.0), seeded(seed)
 
 
 def _draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.rand(probabilities.shape, generator=generator, device="cpu") < probabilities
+    return uniform(probabilities.shape, generator) < probabilities
 
 
 def _driven(
@@ -67,11 +68,8 @@ def _driven(
     n_drivers = max(1, int(share * d))
     if share <= 0 or n_drivers >= d:
         raise ValueError(f"driver_share={share} must leave some of the {d} columns on each side.")
-    drivers, driven = torch.randperm(d, generator=generator, device="cpu").tensor_split([n_drivers])
-    scores = (
-        z[:, drivers]
-        @ torch.randn(n_drivers, len(driven), generator=generator, device="cpu").double()
-    )
+    drivers, driven = permutation(d, generator).tensor_split([n_drivers])
+    scores = z[:, drivers] @ normal((n_drivers, len(driven)), generator).double()
     probabilities = torch.full_like(z, driver_rate)
     probabilities[:, driven] = _logistic(scores / observed_moments(scores)[1], rate)
     return probabilities

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchhdr.core.draws import uniform
 from torchhdr.core.matrices import ridged
 from torchhdr.impute.pivots import JITTER, MIN_ROWS, Estimates, Pivots, least_variance
 
@@ -63,9 +64,7 @@ def _subsets(usable: Tensor, size: int, generator: torch.Generator) -> Tensor:
     if math.comb(len(pivots), size) <= _MAX_SUBSETS:
         chosen = torch.tensor(list(itertools.combinations(range(len(pivots)), size)))
     else:
-        chosen = torch.rand(_MAX_SUBSETS, len(pivots), generator=generator, device="cpu").argsort(
-            1
-        )[:, :size]
+        chosen = uniform((_MAX_SUBSETS, len(pivots)), generator).argsort(1)[:, :size]
     return pivots[torch.cat([chosen.roll(turn, 1) for turn in range(size)]).to(pivots.device)]
 
 

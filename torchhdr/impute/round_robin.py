@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.checks import check_choice, check_counts, check_fitted
+from torchhdr.core.draws import integers, permutation, uniform
 from torchhdr.core.fitted import adopt_weights, empty_parameter
 from torchhdr.impute.base import ImputationLayer, batch_divergence, sample_for_fitting
 from torchhdr.impute.direct import default_batch_size
@@ -65,7 +66,7 @@ class RoundRobinLayer(ImputationLayer):
     def loss(self, x: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
         """Give the divergence between two random halves of the filled batch."""
         z = self._fill(self._encode(self._rows(x).detach()))
-        z = z[torch.randperm(len(z), generator=generator, device="cpu").to(z.device)]
+        z = z[permutation(len(z), generator).to(z.device)]
         first, second = z[: (len(z) + 1) // 2], z[len(z) // 2 :]
         return batch_divergence(first, second)
 
@@ -83,9 +84,7 @@ class RoundRobinLayer(ImputationLayer):
             for column in missing.logical_not().any(0).nonzero().flatten().tolist():
                 observed = missing[:, column].logical_not().nonzero().flatten()
                 for _ in range(_N_STEPS if n_steps is None else n_steps):
-                    draws = torch.randint(
-                        2**62, (2, _N_PAIRS, size), generator=generator, device="cpu"
-                    )
+                    draws = integers(2**62, (2, _N_PAIRS, size), generator)
                     rows, donors = draws.to(z.device)
                     rows, donors = rows % len(z), observed[donors % len(observed)]
                     # A complete column has no holes to learn from, but new rows may.
@@ -103,7 +102,7 @@ class RoundRobinLayer(ImputationLayer):
 
 def _random_layers(widths: list[int], generator: torch.Generator, like: Tensor) -> list[Tensor]:
     layers = [
-        (2 * torch.rand(n_in + 1, n_out, generator=generator, device="cpu") - 1) / n_in**0.5
+        (2 * uniform((n_in + 1, n_out), generator) - 1) / n_in**0.5
         for n_in, n_out in pairwise(widths)
     ]
     layers[-1].zero_()  # so that a model starts by giving the column's mean

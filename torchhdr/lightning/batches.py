@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
+from torchhdr.core.draws import permutation, seeded, uniform
 from torchhdr.core.folds import ids_from_values
 
 _SMALL_TABLE = 2000
@@ -147,14 +148,12 @@ def load_rows(rows: Rows, batch_size: int | None, *, shuffle: bool) -> DataLoade
 
 def sample_rows(loader: Iterable[Any], limit: int, seed: int) -> Rows:
     """Draw up to ``limit`` rows evenly from a loader; from an endless one, the first."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = seeded(seed)
     dataset = getattr(loader, "dataset", loader)
     if isinstance(dataset, RowStream):
         dataset = _WholeBatches(dataset.sample())
     if isinstance(dataset, _WholeBatches):
-        return dataset.rows.take(
-            torch.randperm(len(dataset), generator=generator, device="cpu")[:limit]
-        )
+        return dataset.rows.take(permutation(len(dataset), generator)[:limit])
     # Each row draws a key, and those with the smallest keys stay.
     batches: list[Rows] = []
     keys, n_held = torch.empty(0, device="cpu"), 0
@@ -175,6 +174,6 @@ def _thin(
     batches: list[Rows], keys: Tensor, limit: int, generator: torch.Generator
 ) -> tuple[Tensor, list[Rows]]:
     rows = Rows.join(batches)
-    keys = torch.cat([keys, torch.rand(len(rows.x) - len(keys), generator=generator, device="cpu")])
+    keys = torch.cat([keys, uniform((len(rows.x) - len(keys),), generator)])
     kept = keys.argsort()[:limit]
     return keys[kept], [rows.take(kept)]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric, MetricCollection
 
 from torchhdr.core.checks import check_not_negative, check_positive
+from torchhdr.core.draws import seeded
 from torchhdr.core.fitted import evaluating
 from torchhdr.impute.layer import LEARNING_RATE, SinkhornLayer
 from torchhdr.lightning.batches import Rows
@@ -130,7 +131,7 @@ class SinkhornImputation(TableModule):
         rows = self.without_repeats(batch, batch_idx)
         if not len(rows.x):
             return
-        generator = torch.Generator().manual_seed(batch_idx)
+        generator = seeded(batch_idx)
         self.errors.update(*self.layer.refill_hidden(rows.x, generator=generator))
         if self.downstream is not None:
             self.task_loss.update(self._task_loss(rows), len(rows.x))

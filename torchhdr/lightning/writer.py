@@ -31,8 +31,10 @@ class CsvWriter(BasePredictionWriter):
         """Name the columns after the target; other outputs, such as filled rows, are numbered."""
         outputs = torch.cat(list(predictions)).cpu().float().numpy()
         target = getattr(module, "target", None)
-        predicts_target = target is not None and not isinstance(module, SinkhornImputation)
-        frame = prediction_frame(outputs, [target]) if predicts_target else pd.DataFrame(outputs)
+        if target is None or isinstance(module, SinkhornImputation):
+            frame = pd.DataFrame(outputs)
+        else:
+            frame = prediction_frame(outputs, [target])
         path = Path(trainer.log_dir or ".", "predictions.csv")
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, to_csv_text(frame).encode())

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.compiled import kernel
+from torchhdr.core.draws import permutation, seeded
 from torchhdr.online.moments import (
     Moments,
     carry_over,
@@ -67,8 +68,8 @@ class DebiasedSGD(NamedTuple):
         noise = gradient_noise(rates if dependent else own.outer(own).diagonal_scatter(own))
 
         run = min(max(len(x) // _FEWEST_RUNS, 1), _LONGEST_RUN)
-        generator = torch.Generator().manual_seed(seed + n_before)
-        starts = run * torch.randperm(-(-len(x) // run), generator=generator, device="cpu")
+        generator = seeded(seed + n_before)
+        starts = run * permutation(-(-len(x) // run), generator)
         tensors = dense(x), y.contiguous(), starts, centre, 1 / scale, own, pair_weights
         arguments: list[Any] = [tensor.numpy() for tensor in (*tensors, iterate, total)]
         arguments += run, n_before, noise, float(penalty)

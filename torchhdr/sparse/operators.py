@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchhdr.core.draws import seeded
 from torchhdr.sparse.checks import common_dtype
 
 Map = Callable[[Tensor], Tensor]
@@ -110,7 +111,7 @@ def _on_rows(function: Map, example: Tensor) -> Map:
 
 
 def _random_row(like: Tensor, seed: int) -> Tensor:
-    generator = torch.Generator().manual_seed(seed)
+    generator = seeded(seed)
     row = torch.randn(1, like.numel(), dtype=like.dtype, generator=generator, device="cpu")
     return row.to(like.device)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchhdr.core.checks import check_counts, check_fitted, check_shares
+from torchhdr.core.draws import permutation, seeded
 from torchhdr.core.fitted import FittedModule
 from torchhdr.sparse.checks import check_numbers, common_dtype
 from torchhdr.sparse.haar import haar_basis, haar_levels
@@ -200,7 +201,7 @@ class SamplingMask(FittedModule):
 
         chance = density.detach().flatten().to("cpu", torch.float64)
         draw = _draw_independently if replacement else _draw_distinct
-        count, expected = draw(chance / chance.sum(), n_draws, torch.Generator().manual_seed(seed))
+        count, expected = draw(chance / chance.sum(), n_draws, seeded(seed))
         weights = (
             (count / expected).nan_to_num(0.0).sqrt().to(density.device, common_dtype(density))
         )
@@ -244,7 +245,7 @@ def _draw_distinct(
     tails = chance.sort().values.cumsum(0).flip(0)[:n_draws]
     steps = torch.arange(n_draws, dtype=chance.dtype, device="cpu")
     expected = (chance * ((n_draws - steps) / tails).max()).clamp(max=1)
-    order = torch.randperm(len(chance), generator=generator, device="cpu")
+    order = permutation(len(chance), generator)
     start = torch.rand((), dtype=chance.dtype, generator=generator, device="cpu")
     return _count_hits(expected[order], (start + steps) / n_draws)[order.argsort()], expected
 

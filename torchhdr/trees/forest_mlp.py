@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchhdr.core.checks import as_floats, check_choice, check_counts
+from torchhdr.core.draws import permutation, seeded, uniform
 from torchhdr.core.dropout import dropout
 from torchhdr.core.fitted import empty_parameter
 from torchhdr.core.scaling import QuantileScaler, common_levels
@@ -130,7 +131,7 @@ class ForestMLP(Ensemble):
         network.n_members, network.dropout = n_members, dropout
         network.learning_rate = usual.learning_rate
         n_outputs = network._adopt_data(x, y, task, n_classes)
-        generator = torch.Generator().manual_seed(seed)
+        generator = seeded(seed)
         if isinstance(forest, str):
             check_choice("forest", forest, FOREST_KINDS)
             check_codes(x, categorical)
@@ -196,23 +197,23 @@ class ForestMLP(Ensemble):
         return torch.where(self.has_slots, self.codes(x), scaled)
 
     def _build_head(self, width: int, n_outputs: int, generator: torch.Generator) -> None:
-        def uniform(n_out: int, n_in: int, fan_in: int) -> nn.Parameter:
-            unit = torch.rand(self.n_members, n_out, n_in, generator=generator, device="cpu")
+        def start(n_out: int, n_in: int, fan_in: int) -> nn.Parameter:
+            unit = uniform((self.n_members, n_out, n_in), generator)
             return nn.Parameter((2 * unit - 1) / fan_in**0.5)
 
         n_leaves, n_inputs = self.trees.bias.numel() // self.n_members, self.inputs.width
         n_inputs += len(self.inputs.numeric)
-        self.leaf_weight = uniform(width + n_outputs, n_leaves, n_leaves)
+        self.leaf_weight = start(width + n_outputs, n_leaves, n_leaves)
         # Starting the read-out at the forest's leaf values measured worse than starting at 0.
         self.leaf_weight.data[:, width:] = 0
-        self.input_weight = uniform(width, n_inputs, n_inputs)
-        self.input_bias = uniform(width, 1, n_inputs)
+        self.input_weight = start(width, n_inputs, n_inputs)
+        self.input_bias = start(width, 1, n_inputs)
         self.hidden_weight, self.hidden_bias = (
-            uniform(width, width, width),
-            uniform(width, 1, width),
+            start(width, width, width),
+            start(width, 1, width),
         )
-        self.output_weight = uniform(n_outputs, width, width)
-        self.output_bias = uniform(n_outputs, 1, width)
+        self.output_weight = start(n_outputs, width, width)
+        self.output_bias = start(n_outputs, 1, width)
 
     @property
     def _activations_per_row(self) -> int:
@@ -266,7 +267,7 @@ def _multiply(weight: Tensor, units: Tensor, bias: Tensor | None = None) -> Tens
 
 
 def _draw_rows(allowed: Tensor, generator: torch.Generator) -> Tensor:
-    rows = torch.randperm(len(allowed), generator=generator, device="cpu")
+    rows = permutation(len(allowed), generator)
     rows = rows[allowed[rows]]
     return rows[: max(_MIN_FOREST_ROWS, round(_FOREST_ROW_SHARE * len(rows)))]
 
