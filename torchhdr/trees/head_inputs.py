@@ -17,8 +17,8 @@ class DenseInputs(FixedDtypeModule):
     """Scaled numbers with 0 for missing, then indicators of holes and of common levels.
 
     Shape:
-        x, scaled: ``(*, n_features)``
-        output: ``(*, width)``
+        x, scaled: ``(*, n_rows, n_features)``
+        output: ``(*, n_rows, width)``
     """
 
     numeric: Tensor
@@ -52,10 +52,12 @@ class DenseInputs(FixedDtypeModule):
         return len(self.numeric) + len(self.with_holes) + len(self.level_column)
 
     def forward(self, x: Tensor, scaled: Tensor) -> Tensor:
-        numbers = scaled.index_select(-1, self.numeric).nan_to_num(0.0)
-        holes = x.index_select(-1, self.with_holes).isnan()
-        levels = x.index_select(-1, self.level_column).float() == self.level_value
-        return torch.cat([numbers, holes.to(numbers.dtype), levels.to(numbers.dtype)], -1)
+        # With rows last, choosing a column copies one run of memory.
+        x, scaled = x.mT.contiguous(), scaled.mT
+        numbers = scaled.index_select(-2, self.numeric).nan_to_num(0.0)
+        holes = x.index_select(-2, self.with_holes).isnan()
+        levels = x.index_select(-2, self.level_column).float() == self.level_value[:, None]
+        return torch.cat([numbers, holes.to(numbers.dtype), levels.to(numbers.dtype)], -2).mT
 
 
 class StressedNumbers(FittedModule):
@@ -84,6 +86,6 @@ class StressedNumbers(FittedModule):
     def forward(self, numbers: Tensor, inputs: Tensor) -> Tensor:
         """Extend what :class:`DenseInputs` gave for rows with these numbers."""
         spread = (torch.where(numbers.isnan(), self.mean, numbers) - self.mean) / self.scale
-        both = torch.cat([_SOFT_LIMIT * torch.tanh(spread / _SOFT_LIMIT), inputs], -1)
-        n_stressed = 2 * len(self.mean)
-        return torch.cat([self.gain * both[..., :n_stressed], both[..., n_stressed:]], -1)
+        soft = _SOFT_LIMIT * torch.tanh(spread / _SOFT_LIMIT)
+        scaled, indicators = inputs.mT.tensor_split([len(self.mean)], -2)
+        return torch.cat([self.gain * soft.mT, self.gain * scaled, indicators], -2).mT
