@@ -22,8 +22,9 @@ class SourceColumns:
         levels: By column name, the levels in the order of their codes.
         unplaced_levels: The same, for a source that only knows that they belong to the
             frame's first, second and later category columns.
-        cut_levels: By column name, for a source that lost the end of the list: the start of
-            all the level names run together, and how many there were.
+        cut_levels: By column name, for a source that may have lost the end of the list: the
+            start of all the level names run together, and how many there were. Its ``levels``
+            are trusted only for a frame that has no others.
         coded: The columns whose codes the source takes from each frame, having kept no levels.
         schema: For torchhdr's own models, the whole encoding, from :meth:`Schema.to_dict`.
     """
@@ -83,9 +84,12 @@ class SourceColumns:
     def _recover(self, name: str, cells: pd.Series) -> list[str]:
         start, count = self.cut_levels[name]
         levels = [level_name(level) for level in cells.astype("category").cat.categories]
+        if name in self.levels and set(levels) <= set(self.levels[name]):
+            return self.levels[name]
         if len(levels) != count or not "".join(levels).startswith(start):
             raise ValueError(
-                f"The source model cut short the non-ASCII level names of column {name!r}. "
+                f"The source model may have cut short the non-ASCII level names of column "
+                f"{name!r}, so a level that it does not list cannot be taken for unseen. "
                 f"Give it the dtype 'category' with the {count} levels of training, in order."
             )
         return levels

@@ -7,6 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+SMALLEST_GAP = 1e-6  # between two of XGBoost's expectiles
+
+
+def _increasing(scores: Tensor) -> Tensor:
+    gaps = functional.softplus(scores[..., 1:]) + SMALLEST_GAP
+    return torch.cat([scores[..., :1], gaps], -1).cumsum(-1)
+
+
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda scores: scores,
     "sigmoid": torch.sigmoid,
@@ -15,6 +23,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "softplus": functional.softplus,
     "signed_square": lambda scores: scores * scores.abs(),
     "step": lambda scores: (scores > 0).to(scores.dtype),
+    "sorted": lambda scores: scores.sort(-1).values,
+    "increasing": _increasing,
     "ratio": lambda scores: scores[..., :-1] / scores[..., -1:],
 }
 

@@ -22,6 +22,11 @@ ROWS = hard_rows(X)
 SMALL = {"n_estimators": 8, "max_depth": 4}
 
 
+def since(*version):
+    installed = tuple(map(int, xgb.__version__.split(".")[:2]))
+    return pytest.mark.skipif(installed < version, reason="needs a later XGBoost")
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -29,6 +34,16 @@ SMALL = {"n_estimators": 8, "max_depth": 4}
         *({"objective": f"reg:{name}"} for name in ("tweedie", "gamma", "logistic")),
         *({"objective": f"reg:{n}error"} for n in ("absolute", "pseudohuber", "squaredlog")),
         {"objective": "reg:quantileerror", "quantile_alpha": [0.1, 0.9]},
+        {"objective": "reg:quantileerror", "quantile_alpha": [0.45, 0.5, 0.55]},  # which cross
+        *(
+            pytest.param({"objective": "reg:expectileerror"} | options, marks=since(3, 3))
+            for options in (
+                {"expectile_alpha": 0.3},
+                {"expectile_alpha": [0.1, 0.5, 0.9]},
+                {"expectile_alpha": [0.1, 0.9], "base_score": 2.0},
+            )
+        ),
+        pytest.param({"objective": "reg:normal"}, marks=since(3, 5)),
         {"objective": "count:poisson"},
         {"objective": "survival:cox"},
         {"objective": lambda y, prediction: (prediction - y, np.ones_like(y))},
@@ -149,13 +164,25 @@ def test_unseen_level_counts_as_missing():
     assert_equal_predictions(TreeNetwork.from_model(model).predict(unseen), model.predict(holes))
 
 
-def test_non_ascii_levels_need_the_training_categories():
+def fit_on_non_ascii_levels():
     frame, y = mixed_frame(levels=("chêne", "frêne", "érable", "杉"))
     frame = as_categories(frame)
-    model = xgb.XGBRegressor(**SMALL, enable_categorical=True).fit(frame, y)
+    return xgb.XGBRegressor(**SMALL, enable_categorical=True).fit(frame, y), frame
+
+
+def test_non_ascii_levels_work_with_the_training_categories():
+    model, frame = fit_on_non_ascii_levels()
     network = assert_reproduces(model, frame)
     with pytest.raises(ValueError, match="non-ASCII level names of column 'wood'"):
-        network.predict(frame.assign(wood=pd.Categorical(["杉"] * len(frame))))
+        network.predict(frame.assign(wood=pd.Categorical(["松"] * len(frame))))
+
+
+@since(3, 4)
+def test_non_ascii_levels_match_by_name():
+    model, frame = fit_on_non_ascii_levels()
+    rows = frame[frame.wood == "杉"]
+    actual = TreeNetwork.from_model(model).predict(rows.astype({"wood": str}))
+    assert_equal_predictions(actual, model.predict(rows))
 
 
 def test_linear_booster_is_refused():

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import xgboost
+from scipy.special import expit
 
 from torchhdr.trees.columns import SourceColumns
 from torchhdr.trees.forest import CategorySets, Forest
-from torchhdr.trees.link import Link
+from torchhdr.trees.link import SMALLEST_GAP, Link
 from torchhdr.trees.readers.nodes import (
     Reading,
     UnsupportedModelError,
@@ -22,11 +23,12 @@ from torchhdr.trees.readers.nodes import (
 
 _OBJECTIVES = {
     "identity": "reg:squarederror reg:squaredlogerror reg:pseudohubererror reg:absoluteerror "
-    "reg:quantileerror reg:expectileerror binary:logitraw rank:pairwise rank:ndcg rank:map",
+    "reg:quantileerror reg:normal binary:logitraw rank:pairwise rank:ndcg rank:map",
     "sigmoid": "binary:logistic reg:logistic",
     "softmax": "multi:softprob multi:softmax",
     "exp": "count:poisson reg:gamma reg:tweedie survival:cox survival:aft",
     "step": "binary:hinge",
+    "increasing": "reg:expectileerror",
 }
 _LINKS = {name: link for link, names in _OBJECTIVES.items() for name in names.split()}
 
@@ -66,7 +68,8 @@ def _read_booster(
     classifier: bool = False,
     missing: float = np.nan,
 ) -> Reading:
-    learner = json.loads(booster.save_raw("json"))["learner"]
+    document = json.loads(booster.save_raw("json"))
+    learner = document["learner"]
     boosting, objective = learner["gradient_booster"], learner["objective"]["name"]
     if boosting["name"] == "gblinear":
         raise UnsupportedModelError("booster='gblinear' is a linear model: it has no trees.")
@@ -86,6 +89,7 @@ def _read_booster(
     if dart_weights:
         value = value * np.repeat(dart_weights[: len(trees)], sizes)[:, None]
     columns = _columns(learner, model)
+    link = _link(objective, document["version"], classifier)
     sentinel = np.full(columns.n_features, missing, np.float32)
     forest = Forest(
         columns=columns,
@@ -93,7 +97,7 @@ def _read_booster(
         value=value,
         tree_group=np.array(model["tree_info"][: len(trees)]),
         base=_base_scores(learner["learner_model_param"], _LINKS[objective]),
-        link=Link(_LINKS[objective], classifier=classifier),
+        link=link,
         sets=_category_sets(trees, nodes["roots"]),
         missing_range=None if np.isnan(missing) else range_rounding_to(sentinel, sentinel),
     )
@@ -110,11 +114,22 @@ def _read_booster(
         if gives_labels:
             odds = np.exp(prediction - prediction.max(1, keepdims=True))
             return np.asarray(odds / odds.sum(1, keepdims=True))
+        if objective == "binary:logitraw" and link.function == "sigmoid":
+            prediction = expit(prediction)
         if classifier and prediction.ndim == 1:
             return np.stack([1 - prediction, prediction], 1)
         return np.asarray(prediction)
 
     return Reading(forest, predict)
+
+
+def _link(objective: str, version: list[int], classifier: bool) -> Link:
+    """Give the link of the installed XGBoost, whichever version trained the model."""
+    if objective == "reg:quantileerror" and version >= [3, 4]:
+        return Link("sorted")
+    if objective == "binary:logitraw" and classifier and version >= [3, 5]:
+        return Link("sigmoid", classifier=True)
+    return Link(_LINKS[objective], classifier=classifier)
 
 
 def read_splits(trees: list[dict[str, Any]]) -> dict[str, Any]:
@@ -157,6 +172,9 @@ def _base_scores(parameters: dict[str, str], link: str) -> np.ndarray:
         # XGBoost takes this logit in float32, and keeps it finite for a constant label.
         probability = base.clip(1e-6, 1 - 1e-6).astype(np.float32)
         return -np.log(1 / probability - 1).astype(np.float64)
+    if link == "increasing":
+        gaps = (np.diff(base) - SMALLEST_GAP).clip(min=SMALLEST_GAP)
+        return np.r_[base[0], gaps + np.log(-np.expm1(-gaps))]  # the inverse of softplus
     return np.log(base) if link == "exp" else base
 
 
@@ -177,17 +195,20 @@ def _columns(learner: dict[str, Any], model: dict[str, Any]) -> SourceColumns:
     names = learner["feature_names"] or positions
     levels, cut_levels = {}, {}
     for name, stored in zip(names, model.get("cats", {}).get("enc", []), strict=False):
-        if not stored["values"]:
+        values = stored.get("utf8_bytes", stored.get("values"))  # the first since XGBoost 3.5
+        if not values:
             continue
         if "offsets" not in stored:
-            levels[name] = [str(value) for value in stored["values"]]
+            levels[name] = [str(value) for value in values]
             continue
-        text = np.array(stored["values"]).astype(np.uint8).tobytes().decode(errors="ignore")
-        if min(stored["values"]) >= 0:
-            levels[name] = [text[start:stop] for start, stop in pairwise(stored["offsets"])]
-        else:
-            # XGBoost counts characters but stores that many bytes, and so loses the end.
-            cut_levels[name] = (text, len(stored["offsets"]) - 1)
+        text = np.array(values).astype(np.uint8).tobytes()
+        pieces = [text[i:j].decode(errors="ignore") for i, j in pairwise(stored["offsets"])]
+        if len(set(pieces)) == len(pieces):
+            levels[name] = pieces
+        if not text.isascii():
+            # Before 3.4, XGBoost counts characters but stores that many bytes, and so loses the
+            # end. A model does not say which version trained it.
+            cut_levels[name] = (text.decode(errors="ignore"), len(pieces))
     kinds = zip(names, learner["feature_types"], strict=False)
     coded = [name for name, kind in kinds if kind == "c" and name not in levels | cut_levels]
     return SourceColumns(
