@@ -97,19 +97,41 @@ def test_several_targets():
     assert_equal_predictions(TreeNetwork.from_model(model).predict(X), expected)
 
 
-def test_histogram_categories_by_name():
+def with_categories(model, columns):
+    if "categorical_features" not in model.get_params():
+        pytest.skip("needs a later scikit-learn")
+    return clone(model).set_params(categorical_features=columns, random_state=0)
+
+
+@pytest.mark.parametrize("model", [*AVERAGED, HISTOGRAM[0]], ids=str)
+def test_categories_by_name(model):
     frame, y = mixed_frame()
-    model = clone(HISTOGRAM[0]).fit(as_categories(frame), y)
+    y = classes(y, 2) if is_classifier(model) else y
+    model = with_categories(model, "from_dtype").fit(as_categories(frame), y)
     assert_reproduces(model, as_categories(frame))
     assert_reproduces(model, frame.replace({"oak": "teak", 70: 71}))
 
 
-def test_histogram_categories_by_value():
+@pytest.mark.parametrize("model", [AVERAGED[3], AVERAGED[6], HISTOGRAM[0]], ids=str)
+def test_categories_by_value(model):
     generator = np.random.default_rng(0)
     x = np.c_[X[:, 0], generator.choice([-3, 0.1, 7, 1000, np.nan], len(X))]
-    model = ensemble.HistGradientBoostingRegressor(max_iter=8, categorical_features=[1])
-    model.fit(x, Y + 4 * np.isin(x[:, 1], [0.1, 1000]))
+    model = with_categories(model, [1]).fit(x, Y + 4 * np.isin(x[:, 1], [0.1, 1000]))
     assert_reproduces(model, np.r_[x, x + np.array([0, 0.5]), x * [1, 0]])
+
+
+def test_extra_trees_with_more_levels_than_a_bitset_holds():
+    x = np.c_[np.arange(len(X)), X[:, 0]]
+    model = with_categories(ensemble.ExtraTreesRegressor(3, max_depth=4), [0]).fit(x, Y)
+    assert_reproduces(model, x)
+    with pytest.raises(ValueError, match="Pass the whole forest"):
+        TreeNetwork.from_model(model.estimators_[0])
+
+
+def test_none_as_a_level_is_refused():
+    x = np.array([["oak"], ["ash"], [None]] * 100, object)
+    with pytest.raises(ValueError, match="took None for a level"):
+        TreeNetwork.from_model(with_categories(HISTOGRAM[0], [0]).fit(x, Y))
 
 
 def test_refusals_name_the_cause():

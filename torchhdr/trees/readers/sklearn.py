@@ -33,6 +33,7 @@ _AVERAGED = (
 )
 _BOOSTED = (ensemble.GradientBoostingRegressor, ensemble.GradientBoostingClassifier)
 _HISTOGRAM = (ensemble.HistGradientBoostingRegressor, ensemble.HistGradientBoostingClassifier)
+_BY_BITSET, _BY_HASH = 1, 2  # a tree's split_kind at a categorical split
 
 
 def read(model: Any) -> Reading:
@@ -65,8 +66,14 @@ def read(model: Any) -> Reading:
     return Reading(forest, predict, takes_nan=get_tags(model).input_tags.allow_nan)
 
 
-def _names(model: Any) -> list[str] | None:
-    return list(model.feature_names_in_) if hasattr(model, "feature_names_in_") else None
+def _columns(model: Any) -> SourceColumns:
+    names = list(model.feature_names_in_) if hasattr(model, "feature_names_in_") else None
+    text_levels = {
+        names[position] if names else str(position): [level_name(level) for level in levels]
+        for position, levels in _known_levels(model).items()
+        if _is_text(levels)
+    }
+    return SourceColumns(model.n_features_in_, names, text_levels)
 
 
 def _link(model: Any, n_outputs: int) -> Link:
@@ -89,13 +96,22 @@ def _cart_nodes(model: Any, estimators: Sequence[Any], weight: float) -> dict[st
     threshold = gather("threshold")
     rounded = threshold.astype(np.float32)
     rounded = np.where(rounded > threshold, float32_before(rounded), rounded)
-    return {
-        "columns": SourceColumns(model.n_features_in_, _names(model)),
+    nodes = {
+        "columns": _columns(model),
         **number_nodes(sizes, gather("children_left"), gather("children_right"), gather("feature")),
         "threshold": largest_rounding_to(rounded),
         "missing_right": gather("missing_go_to_left") == 0,
         "value": weight * gather("value").reshape(len(threshold), -1),
     }
+    if known := _known_levels(model):
+        # Under max_leaf_nodes, a leaf keeps the kind of the split that it would have made.
+        kind = gather("split_kind") * (gather("children_left") >= 0)
+        set_nodes = np.flatnonzero(np.isin(kind, (_BY_BITSET, _BY_HASH)))
+        bitsets = gather("_left_cat_bitset")[set_nodes]
+        by_hash = (kind == _BY_HASH).any()  # a model's splitter makes only one kind
+        goes_left = _hash(bitsets[:, 0], known) if by_hash else _unpack(bitsets)
+        nodes["sets"] = _category_sets(model, nodes, set_nodes, goes_left)
+    return nodes
 
 
 def _read_averaged(model: Any) -> Forest:
@@ -124,10 +140,17 @@ def _read_boosted(model: Any) -> Forest:
 
 
 def _known_levels(model: Any) -> dict[int, np.ndarray]:
-    """Give the levels of each categorical column of a HistGradientBoosting model."""
-    if model.is_categorical_ is None:
+    """Give the levels of each categorical column."""
+    if getattr(model, "is_categorical_", None) is None:
         return {}
-    categories = model._preprocessor.named_transformers_["encoder"].categories_
+    if model._preprocessor is None:
+        raise UnsupportedModelError("This tree's forest holds its levels. Pass the whole forest.")
+    categories = model._preprocessor.transformers_[0][1].categories_
+    if any(level is None for levels in categories for level in levels):
+        raise UnsupportedModelError(
+            "scikit-learn took None for a level, and here it means missing. "
+            "Fit with NaN in its place, or with the dtype 'category'."
+        )
     return {
         int(position): levels[levels == levels]  # NaN is listed, but is not a level
         for position, levels in zip(np.flatnonzero(model.is_categorical_), categories, strict=True)
@@ -136,6 +159,33 @@ def _known_levels(model: Any) -> dict[int, np.ndarray]:
 
 def _is_text(levels: np.ndarray) -> bool:
     return levels.dtype.kind not in "biuf"
+
+
+def _unpack(bitsets: np.ndarray) -> np.ndarray:
+    return np.unpackbits(bitsets.astype("<u4").view(np.uint8), axis=1, bitorder="little")
+
+
+def _hash(seeds: np.ndarray, known: dict[int, np.ndarray]) -> np.ndarray:
+    """Route every code as an extra tree does, by the last bit of Wellons's lowbias32 hash."""
+    mixed = seeds[:, None] ^ np.arange(max(map(len, known.values())), dtype=np.uint32)
+    for shift, factor in (16, 0x7FEB352D), (15, 0x846CA68B):
+        mixed = (mixed ^ mixed >> shift) * np.uint32(factor)
+    return np.asarray((mixed ^ mixed >> 16) & 1)
+
+
+def _category_sets(
+    model: Any, nodes: dict[str, Any], set_nodes: np.ndarray, goes_left: np.ndarray
+) -> CategorySets:
+    """List the levels that part from missing values; ``goes_left`` is ``(n_sets, n_codes)``."""
+    # Numeric levels are matched by value and text levels by code. Unseen ones count as missing.
+    inputs = np.full((model.n_features_in_, goes_left.shape[1]), np.nan)
+    for position, levels in _known_levels(model).items():
+        inputs[position, : len(levels)] = np.arange(len(levels)) if _is_text(levels) else levels
+    feature, missing_right = nodes["feature"][set_nodes], nodes["missing_right"][set_nodes]
+    listed = (goes_left == missing_right[:, None]) & ~np.isnan(inputs)[feature]
+    owner, code = listed.nonzero()
+    values = inputs[feature[owner], code]
+    return CategorySets(set_nodes, missing_right, listed.sum(1), np.stack([values, values], 1))
 
 
 def _read_histogram(model: Any) -> Forest:
@@ -147,42 +197,22 @@ def _read_histogram(model: Any) -> Forest:
     order = np.array([*known, *(i for i in range(model.n_features_in_) if i not in known)])
     left = np.where(table["is_leaf"], -1, table["left"].astype(np.int64))
     nodes = number_nodes(sizes, left, table["right"], order[table["feature_idx"]])
-    missing_right = table["missing_go_to_left"] == 0
+    nodes["missing_right"] = table["missing_go_to_left"] == 0
 
     set_nodes = np.flatnonzero(table["is_categorical"])
     bitsets = np.concatenate([predictor.raw_left_cat_bitsets for predictor in predictors])
     counts = np.array([len(predictor.raw_left_cat_bitsets) for predictor in predictors])
     rows = (table["bitset_idx"] + np.repeat(np.cumsum(counts) - counts, sizes))[set_nodes]
-    goes_left = np.unpackbits(bitsets[rows].astype("<u4").view(np.uint8), axis=1, bitorder="little")
-    # Numeric levels are matched by value and text levels by code. Unseen ones count as missing.
-    inputs = np.full((model.n_features_in_, goes_left.shape[1]), np.nan)
-    for position, levels in known.items():
-        inputs[position, : len(levels)] = np.arange(len(levels)) if _is_text(levels) else levels
-    candidates = inputs[nodes["feature"][set_nodes]]
-    listed = (goes_left == missing_right[set_nodes, None]) & ~np.isnan(candidates)
-
-    names = _names(model)
-    text_levels = {
-        names[position] if names else str(position): [level_name(level) for level in levels]
-        for position, levels in known.items()
-        if _is_text(levels)
-    }
     n_outputs = model.n_trees_per_iteration_
     return Forest(
-        columns=SourceColumns(model.n_features_in_, names, text_levels),
+        columns=_columns(model),
         **nodes,
         threshold=table["num_threshold"].copy(),
-        missing_right=missing_right,
         value=table["value"][:, None].copy(),
         tree_group=np.arange(len(predictors)) % n_outputs,
         base=model._baseline_prediction.ravel(),
         link=_link(model, n_outputs),
-        sets=CategorySets(
-            set_nodes,
-            missing_right[set_nodes],
-            listed.sum(1),
-            candidates[listed, None].repeat(2, 1),
-        ),
+        sets=_category_sets(model, nodes, set_nodes, _unpack(bitsets[rows])),
     )
 
 
