@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import TransformerMixin
+from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils._set_output import _get_output_config
-from sklearn.utils.validation import _check_feature_names_in, check_is_fitted
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchhdr.core.draws import seeded
@@ -25,7 +25,7 @@ from torchhdr.tables.infer import infer_schema
 _SECONDS_PER_DAY = 86_400
 
 
-class TableImputer(TransformerMixin, SavedEstimator):
+class TableImputer(OneToOneFeatureMixin, TransformerMixin, SavedEstimator):
     """Fills the holes of a table with a layer, and gives each column values of its own type."""
 
     categorical: Sequence[str | int] | None
@@ -110,8 +110,7 @@ class TableImputer(TransformerMixin, SavedEstimator):
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """Give the input's names, then with ``append_mask``, each after ``missing_``."""
-        check_is_fitted(self)
-        names = list(_check_feature_names_in(self, input_features))
+        names = list(super().get_feature_names_out(input_features))
         return np.array(names + [f"missing_{name}" for name in names if self.append_mask], object)
 
     def _as_module(self) -> ImputationLayer:

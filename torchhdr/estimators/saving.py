@@ -1,5 +1,6 @@
 """Estimators as one safetensors file. Nothing is pickled, so loading runs no code."""
 
+import inspect
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -77,7 +78,9 @@ class SavedEstimator(BaseEstimator):
             "format_version": FORMAT_VERSION,
             # A subclass is saved as the torchhdr estimator that it extends.
             "class": (public := _public_class(type(self))).__name__,
-            "parameters": {name: getattr(self, name) for name in public._get_param_names()},
+            "parameters": {
+                name: getattr(self, name) for name in inspect.signature(public).parameters
+            },
             **self._describe(state),
         }
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}

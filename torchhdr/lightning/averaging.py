@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 _CHECKPOINT_KEY = "torchhdr_averaging"
 # An epoch of a small table is a few steps, too few for the average to move.
@@ -63,13 +63,14 @@ class AveragedModule(LightningModule):
         if self._run is not None:
             self._run.n_steps += 1
             decay = min(self.average_decay, self._run.n_steps / (self._run.n_steps + 9))
-            torch._foreach_lerp_(self._run.spare, self._weights, 1 - decay)
+            get_ema_multi_avg_fn(decay)(self._run.spare, self._weights, None)
 
     def _use_average(self, wanted: bool) -> None:
         if self._run is not None and wanted != self._average_in_use:
             # Values are copied, since CUDA graphs hold on to the parameters' addresses.
             previous = [weight.clone() for weight in self._weights]
-            torch._foreach_copy_(self._weights, self._run.spare)
+            for weight, spare in zip(self._weights, self._run.spare, strict=True):
+                weight.copy_(spare)
             self._run.spare, self._average_in_use = previous, wanted
 
     @contextmanager

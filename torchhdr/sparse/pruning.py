@@ -122,6 +122,5 @@ def _keep_soft(trees: SoftScores, kept: Tensor, weights: Tensor) -> None:
 def _replace(module: nn.Module, name: str, values: Tensor) -> None:
     old = getattr(module, name)
     new = values.to(old)
-    setattr(
-        module, name, nn.Parameter(new, old.requires_grad) if name in module._parameters else new
-    )
+    is_parameter = isinstance(old, nn.Parameter)
+    setattr(module, name, nn.Parameter(new, old.requires_grad) if is_parameter else new)
