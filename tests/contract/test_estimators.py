@@ -68,7 +68,7 @@ def test_saves_and_loads_without_pickle(fitted, tmp_path, monkeypatch):
     loaded = torchhdr.load(tmp_path / "model")
     assert type(loaded) is type(fitted)
     assert loaded.get_params() == fitted.get_params()
-    assert_same(answer(loaded, FRAME), expected)
+    assert_same(answer(loaded, FRAME), expected, 1e-13)  # the last bits of a float64 may differ
 
 
 def test_takes_any_frame_in_any_order_and_names_an_absent_column(fitted):

@@ -12,7 +12,7 @@ def test_the_papers_rule_is_least_squares_on_each_frequent_pattern():
     y = np.c_[y, y**2]
     model = PatternRegressor(rule="paper").fit(x, y)
     masks, pattern, counts = np.unique(np.isnan(x), axis=0, return_inverse=True, return_counts=True)
-    expected = np.tile(y.mean(0), (150, 1))
+    pattern, expected = pattern.ravel(), np.tile(y.mean(0), (150, 1))
     for i in np.flatnonzero(counts > 4):
         rows = np.c_[x[pattern == i][:, ~masks[i]], np.zeros(counts[i])]
         expected[pattern == i] = LinearRegression().fit(rows, y[pattern == i]).predict(rows)

@@ -29,7 +29,8 @@ def test_classifier_beats_the_plain_fit_on_few_rows():
 def test_regressor_without_penalty_is_least_squares():
     x, y = numeric_table()
     targets = np.c_[y, 1e9 - y]
-    expected = LinearRegression(tol=1e-12).fit(x, targets).predict(x)
+    scaled = (x - x.mean(0)) / x.std(0)
+    expected = LinearRegression().fit(scaled, targets).predict(scaled)
     model = SMPRegressor(0).fit(x, targets)
     np.testing.assert_allclose(model.predict(x), expected, atol=1e-5, rtol=0)
     assert model.predict_interval(x).shape == (300, 2, 2)

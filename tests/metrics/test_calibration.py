@@ -14,7 +14,10 @@ def test_scores_match_other_libraries(n_classes):
         scores.update(*batch)
     expected = {
         "log_loss": metrics.log_loss(labels, logs.exp()),
-        "brier": metrics.brier_score_loss(labels, logs.exp()),
+        "brier": sum(
+            metrics.brier_score_loss(labels == k, logs[:, k].exp())
+            for k in ([1] if n_classes == 2 else range(n_classes))
+        ),
         "calibration_error": float(multiclass_calibration_error(logs.exp(), labels, n_classes)),
     }
     assert {k: float(v) for k, v in scores.compute().items()} == pytest.approx(expected, 1e-5)
