@@ -133,7 +133,8 @@ class DonorAttention(FittedModule):
         sizes = torch.cat([spread, distance, offers[:2].square(), cells.variance[None]])
         signals = torch.cat([(sizes + 0.01).log().add(1) / 2, guess.tanh()[None]]).T
         gate = functional.silu(functional.linear(signals, self.gate_in, self.gate_bias))
-        mix = functional.linear(gate, self.gate_out / _GATE_WIDTH, self.mix)
+        # torch 2.11 cannot export a parameter over an integer to ONNX.
+        mix = functional.linear(gate, self.gate_out / float(_GATE_WIDTH), self.mix)
         mix = mix + self.column_mix.index_select(0, cells.column) / 4
         return guess + (mix * offers.T).sum(1)
 
