@@ -137,7 +137,7 @@ def test_config_trains_and_reloads(name, cls, tmp_path, monkeypatch):
     checkpoint = fitted.trainer.checkpoint_callback.best_model_path
     prediction = cls.load_from_checkpoint(checkpoint, weights_only=True).predict(frame)
     assert torch.equal(prediction, fitted.model.predict(frame))
-    assert metrics.r2_score(y, prediction) > 0.8
+    assert metrics.r2_score(y, prediction.numpy()) > 0.8
 
 
 def test_mistakes_are_named():
