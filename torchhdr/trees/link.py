@@ -20,6 +20,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "softmax": lambda scores: scores.softmax(-1),
     "exp": torch.exp,
+    "expm1": torch.expm1,
     "softplus": functional.softplus,
     "signed_square": lambda scores: scores * scores.abs(),
     "step": lambda scores: (scores > 0).to(scores.dtype),

@@ -44,6 +44,7 @@ def since(*version):
             )
         ),
         pytest.param({"objective": "reg:normal"}, marks=since(3, 5)),
+        pytest.param({"objective": "reg:squaredlog1perror"}, marks=since(3, 5)),
         {"objective": "count:poisson"},
         {"objective": "survival:cox"},
         {"objective": lambda y, prediction: (prediction - y, np.ones_like(y))},

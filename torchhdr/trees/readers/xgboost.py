@@ -27,6 +27,7 @@ _OBJECTIVES = {
     "sigmoid": "binary:logistic reg:logistic",
     "softmax": "multi:softprob multi:softmax",
     "exp": "count:poisson reg:gamma reg:tweedie survival:cox survival:aft",
+    "expm1": "reg:squaredlog1perror",
     "step": "binary:hinge",
     "increasing": "reg:expectileerror",
 }
@@ -175,6 +176,8 @@ def _base_scores(parameters: dict[str, str], link: str) -> np.ndarray:
     if link == "increasing":
         gaps = (np.diff(base) - SMALLEST_GAP).clip(min=SMALLEST_GAP)
         return np.r_[base[0], gaps + np.log(-np.expm1(-gaps))]  # the inverse of softplus
+    if link == "expm1":
+        return np.log1p(base)
     return np.log(base) if link == "exp" else base
 
 
