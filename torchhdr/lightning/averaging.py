@@ -34,7 +34,7 @@ class AveragedModule(LightningModule):
     """Keep a moving average of the weights, stop when it no longer improves, keep its best.
 
     Validation and checkpoints see the average. A subclass reports each held-out loss to
-    :meth:`review`. Lightning's own callbacks cannot do this for a module that is sized in
+    :meth:`_review`. Lightning's own callbacks cannot do this for a module that is sized in
     ``setup``, since they copy it before that.
     """
 
@@ -74,7 +74,7 @@ class AveragedModule(LightningModule):
             self._run.spare, self._average_in_use = previous, wanted
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
+    def _averaged(self) -> Iterator[None]:
         """Put the average in the place of the trained weights, for a while."""
         was_in_use = self._average_in_use
         self._use_average(True)
@@ -91,7 +91,7 @@ class AveragedModule(LightningModule):
         """Go back to the trained weights."""
         self._use_average(False)
 
-    def review(self, loss: float) -> None:
+    def _review(self, loss: float) -> None:
         """Note the average's held-out loss, which must be the same in every process."""
         run = self._run
         if run is None or self.patience is None:
@@ -110,7 +110,7 @@ class AveragedModule(LightningModule):
             self.trainer.should_stop = True
 
     def _copy_average(self) -> dict[str, Tensor]:
-        with self.averaged():
+        with self._averaged():
             return {name: tensor.clone() for name, tensor in self.state_dict().items()}
 
     def on_train_end(self) -> None:
@@ -124,7 +124,7 @@ class AveragedModule(LightningModule):
         run = self._run
         if run is None:
             return
-        with self.averaged():
+        with self._averaged():
             checkpoint["state_dict"] = self._copy_average()
             if "optimizer_states" in checkpoint:
                 checkpoint[_CHECKPOINT_KEY] = vars(run) | {"spare": [t.clone() for t in run.spare]}

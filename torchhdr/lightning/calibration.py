@@ -46,7 +46,7 @@ class SMPCalibration(SteplessModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["module"])
-        self.keep_plain_hyperparameters(weights=weights and str(weights))
+        self._keep_plain_hyperparameters(weights=weights and str(weights))
         if last_layer is not None:
             check_choice("last_layer", last_layer, [name for name, _ in module.named_modules()][1:])
         options: dict[str, Any] = {} if penalty is None else {"penalty": penalty}
@@ -109,7 +109,7 @@ class SMPCalibration(SteplessModule):
         # It may have no epochs left, and its callbacks would delete the classifier's checkpoint.
         if loop.total_batch_idx >= 0:
             raise ValueError("This Trainer has fitted a model already. Calibrate with a new one.")
-        self.remember_table()
+        self._remember_table()
         now, then = self.split, getattr(self.module, "split", None)
         if now and then and now.n_rows == then.n_rows and not now.avoids_training_rows_of(then):
             raise ValueError(
@@ -124,8 +124,8 @@ class SMPCalibration(SteplessModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         """Keep the classifier's outputs."""
-        self.count_step()
-        rows, n_own = Rows.of(batch), len(self.without_repeats(batch, batch_idx).x)
+        self._count_step()
+        rows, n_own = Rows.of(batch), len(self._without_repeats(batch, batch_idx).x)
         if not len(rows.x):
             return
         with evaluating(self.module):
@@ -141,7 +141,7 @@ class SMPCalibration(SteplessModule):
         """Fit on the rows of all processes, and stop."""
         if self._held_out:
             rows: dict[str, Any] = {
-                name: self.pool_rows(torch.cat(parts)) for name, parts in self._held_out.items()
+                name: self._pool_rows(torch.cat(parts)) for name, parts in self._held_out.items()
             }
             self.head.fit(**rows)
             self._held_out, self.trainer.should_stop = {}, True
@@ -152,7 +152,7 @@ class SMPCalibration(SteplessModule):
             if batch_idx == 0:
                 self.before.reset()
                 self.after.reset()
-            rows = self.without_repeats(batch, batch_idx)
+            rows = self._without_repeats(batch, batch_idx)
             if len(rows.x):
                 inputs = self._head_inputs(rows.x)
                 self.before.update(inputs["logits"].log_softmax(1), rows.target)
@@ -162,7 +162,7 @@ class SMPCalibration(SteplessModule):
         """Log the scores."""
         if self.trainer.state.fn != TrainerFn.FITTING:
             before = {f"{name}_before": value for name, value in self.before.compute().items()}
-            self.log_scores(before | self.after.compute())
+            self._log_scores(before | self.after.compute())
 
     def plot_reliability(self, ax: Any = None) -> Any:
         """Draw the last validation's or test's reliability diagram, and give its figure."""

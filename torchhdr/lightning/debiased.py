@@ -31,7 +31,7 @@ class DebiasedRegression(StreamModule):
     def __init__(self, *, penalty: float = 0.0) -> None:
         super().__init__()
         self.save_hyperparameters()
-        self.keep_plain_hyperparameters()
+        self._keep_plain_hyperparameters()
         self.linear = DebiasedLinear(penalty=penalty)
         self.descent = AveragedDescent()
         self.register_buffer("table_size", torch.zeros((), dtype=torch.long))
@@ -42,17 +42,17 @@ class DebiasedRegression(StreamModule):
         """Always regression."""
         return "regression"
 
-    def is_fitted(self) -> bool:
+    def _is_fitted(self) -> bool:
         return self.linear.n_features > 0
 
     def forward(self, x: Tensor) -> Tensor:
         """Give ``(n_rows,)``, or ``(n_rows, n_targets)`` for several."""
-        return self.linear(self.design(x)).squeeze(-1)
+        return self.linear(self._design(x)).squeeze(-1)
 
     def mean_and_variance(self, x: Any) -> tuple[Tensor, Tensor]:
         """Give what :meth:`predict` does, and the variance given the cells that a row has."""
         with torch.no_grad():
-            mean, variance = self.linear.mean_and_variance(self.design(self.encode(x)))
+            mean, variance = self.linear.mean_and_variance(self._design(self.encode(x)))
         return mean.squeeze(-1), variance.squeeze(-1)
 
     def on_train_epoch_start(self) -> None:
@@ -62,9 +62,9 @@ class DebiasedRegression(StreamModule):
         if isinstance(dataset, Sized):
             self.table_size.clamp_(min=len(dataset))
 
-    def learn(self, x: Tensor, y: Tensor) -> None:
+    def _learn(self, x: Tensor, y: Tensor) -> None:
         linear = self.linear
-        if not self.is_fitted():
+        if not self._is_fitted():
             check_training_rows(x)
             linear = DebiasedLinear(x.shape[1], y.shape[1:].numel(), penalty=linear.penalty)
             linear.to(self.placeholder)

@@ -60,7 +60,7 @@ class SinkhornImputation(TableModule):
         check_positive(learning_rate=learning_rate)
         check_not_negative(imputation_weight=imputation_weight)
         self.save_hyperparameters(ignore=["downstream", "criterion"])
-        self.keep_plain_hyperparameters()
+        self._keep_plain_hyperparameters()
         self.downstream, self.criterion = downstream, criterion
         # Fitting replaces it, and loading resizes it.
         self.layer = SinkhornLayer(1, bank_size=bank_size, sinkhorn_weight=sinkhorn_weight)
@@ -82,7 +82,7 @@ class SinkhornImputation(TableModule):
         """Fill the bank from the training rows, unless that is done already."""
         super().setup(stage)
         if stage == TrainerFn.FITTING and not self.layer.fitted:
-            self.build_once(partial(self._build, self.sample_training_rows(self.hparams["seed"])))
+            self._build_once(partial(self._build, self._sample_training_rows(self.hparams["seed"])))
 
     def _build(self, sample: Rows) -> None:
         options = {name: self.hparams[name] for name in _LAYER_OPTIONS}
@@ -128,7 +128,7 @@ class SinkhornImputation(TableModule):
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         """Score a batch, hiding the same cells in every epoch."""
-        rows = self.without_repeats(batch, batch_idx)
+        rows = self._without_repeats(batch, batch_idx)
         if not len(rows.x):
             return
         generator = seeded(batch_idx)
@@ -141,6 +141,6 @@ class SinkhornImputation(TableModule):
         results = self.errors.compute()
         if self.downstream is not None:
             results["loss"] = self.task_loss.compute()
-        self.log_scores(results)
+        self._log_scores(results)
         self.errors.reset()
         self.task_loss.reset()

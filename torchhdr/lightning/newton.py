@@ -35,27 +35,27 @@ class NewtonModel(StreamModule):
         if task is not None:
             check_choice("task", task, TASKS)
         self.save_hyperparameters()
-        self.keep_plain_hyperparameters()
+        self._keep_plain_hyperparameters()
         # The first batch replaces it, and loading resizes it.
         self.model = StochasticNewton(penalty=penalty, averaged=averaged)
 
     @property
     def task(self) -> Task | None:
         """The task, if it is known yet."""
-        task: Task | None = self.model.task if self.is_fitted() else self.hparams["task"]
+        task: Task | None = self.model.task if self._is_fitted() else self.hparams["task"]
         return task
 
-    def is_fitted(self) -> bool:
+    def _is_fitted(self) -> bool:
         return self.model.n_rows > 0
 
     def forward(self, x: Tensor) -> Tensor:
         """Give values ``(n_rows,)`` or ``(n_rows, n_targets)``, or log-probabilities."""
-        scores: Tensor = self.model(self.design(x))
+        scores: Tensor = self.model(self._design(x))
         task = self.model.task
         return scores.squeeze(-1) if task == "regression" else log_probabilities(task, scores)
 
-    def learn(self, x: Tensor, y: Tensor) -> None:
-        if not self.is_fitted():
+    def _learn(self, x: Tensor, y: Tensor) -> None:
+        if not self._is_fitted():
             options = {name: self.hparams[name] for name in ("n_classes", "penalty", "averaged")}
             task = self.task or (self.target.task if self.target else None)
             if task is None:

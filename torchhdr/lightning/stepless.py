@@ -18,7 +18,7 @@ class SteplessModule(TableModule):
         """Give one that never steps."""
         return torch.optim.SGD([self.placeholder])
 
-    def count_step(self) -> None:
+    def _count_step(self) -> None:
         """Advance ``global_step``, without which Lightning saves no checkpoint."""
         # Stepping the optimizer would count too, but a gradient scaler refuses that.
         self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()

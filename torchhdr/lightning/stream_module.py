@@ -17,7 +17,7 @@ class StreamModule(SteplessModule):
 
     Nothing is read ahead, so a stream that can be read only once loses no rows. Under DDP the
     processes pool their batches and all take the same step, which keeps their means, rates and
-    Hessians equal too. A subclass gives :meth:`learn`, ``forward`` and ``task``.
+    Hessians equal too. A subclass gives :meth:`_learn`, ``forward`` and ``task``.
     """
 
     def __init__(self) -> None:
@@ -29,11 +29,11 @@ class StreamModule(SteplessModule):
         """The task, if it is known yet."""
         raise NotImplementedError
 
-    def learn(self, x: Tensor, y: Tensor) -> None:
+    def _learn(self, x: Tensor, y: Tensor) -> None:
         """Take a step on rows of the design matrix."""
         raise NotImplementedError
 
-    def design(self, x: Tensor) -> Tensor:
+    def _design(self, x: Tensor) -> Tensor:
         """Replace a table's category codes by indicators of every level but the first."""
         return x if self.schema is None else with_indicators(self.schema, x, drop_first=True)
 
@@ -47,26 +47,26 @@ class StreamModule(SteplessModule):
         """Remember how a table is encoded."""
         super().setup(stage)
         if stage == TrainerFn.FITTING and self.table is not None:
-            self.remember_table()
-            self.check_task(self.task)
+            self._remember_table()
+            self._check_task(self.task)
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         """Learn from the batches of all processes."""
-        rows = self.without_repeats(batch, batch_idx)
+        rows = self._without_repeats(batch, batch_idx)
         if rows.weight is not None:
             raise ValueError(f"{type(self).__name__} takes no weights for its rows.")
-        x, y = self.pool_rows(rows.x), self.pool_rows(rows.target)
-        self.learn(self.design(x), y)
-        self.count_step()
+        x, y = self._pool_rows(rows.x), self._pool_rows(rows.target)
+        self._learn(self._design(x), y)
+        self._count_step()
 
-    def is_fitted(self) -> bool:
+    def _is_fitted(self) -> bool:
         """Tell whether any step has been taken."""
         raise NotImplementedError
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         """Score a batch."""
-        rows = self.without_repeats(batch, batch_idx)
-        if not len(rows.x) or (self.trainer.sanity_checking and not self.is_fitted()):
+        rows = self._without_repeats(batch, batch_idx)
+        if not len(rows.x) or (self.trainer.sanity_checking and not self._is_fitted()):
             return
         outputs, y, task = self(rows.x), rows.target, self.task or "regression"
         if task == "regression":
@@ -80,4 +80,4 @@ class StreamModule(SteplessModule):
         """Log ``val_loss`` or ``test_loss``, and the task's metrics."""
         scores, self._scores = self._scores, None
         if scores is not None:
-            self.log_scores(scores.compute())
+            self._log_scores(scores.compute())

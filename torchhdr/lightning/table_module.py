@@ -46,39 +46,39 @@ class TableModule(LightningModule):
         if self.table is not None and self.schema is not None:
             self.table.adopt(self.schema, self.target)
 
-    def sample_training_rows(self, seed: int) -> Rows:
+    def _sample_training_rows(self, seed: int) -> Rows:
         """Draw up to 200,000 rows, from all processes' shares."""
         # Lightning has no public way to the loader this early, and later is too late for DDP.
         loader = self.trainer.fit_loop._data_source.dataloader()
         return sample_rows(loader, _MAX_SAMPLED_ROWS, seed)
 
-    def has_validation_rows(self) -> bool:
+    def _has_validation_rows(self) -> bool:
         """Tell whether fitting will validate, even before Lightning has opened that loader."""
         source = self.trainer.fit_loop.epoch_loop.val_loop._data_source
         return self.trainer.enable_validation and source.dataloader() != []
 
-    def remember_table(self) -> None:
+    def _remember_table(self) -> None:
         """Note how the Trainer's table, if it has one, is encoded and split."""
         if (table := self.table) is not None:
             self.schema, self.target, self.split = table.schema, table.target, table.split
 
-    def check_task(self, task: Task | None) -> None:
+    def _check_task(self, task: Task | None) -> None:
         """Raise if the model is for regression and the table has classes, or the reverse."""
         if task and self.target and (task == "regression") == bool(self.target.classes):
             raise ValueError(f"The model's task is {task}; the data's, {self.target.task}.")
 
-    def build_once(self, build: Callable[[], None]) -> None:
+    def _build_once(self, build: Callable[[], None]) -> None:
         """Build in the first process and copy to the others, unless a checkpoint is coming."""
         if _is_resuming():
             return
-        self.remember_table()
+        self._remember_table()
         if self.trainer.is_global_zero:
             build()
         if self.trainer.world_size > 1:
             state = {name: tensor.cpu() for name, tensor in self.state_dict().items()}
             self.load_state_dict(self.trainer.strategy.broadcast(state))
 
-    def without_repeats(self, batch: Any, batch_idx: int) -> Rows:
+    def _without_repeats(self, batch: Any, batch_idx: int) -> Rows:
         """Drop the row that DistributedSampler repeats to give the processes equal shares."""
         rows, trainer = Rows.of(batch), self.trainer
         loader: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
@@ -89,7 +89,7 @@ class TableModule(LightningModule):
         n_own = max(1, len(range(sampler.rank, len(loader.dataset), sampler.num_replicas)))
         return rows.take(slice(n_own - batch_idx * loader.batch_size))
 
-    def pool_rows(self, rows: Tensor) -> Tensor:
+    def _pool_rows(self, rows: Tensor) -> Tensor:
         """Join every process's rows, of which some may have fewer."""
         if self.trainer.world_size == 1:
             return rows
@@ -117,7 +117,7 @@ class TableModule(LightningModule):
         """Log as validation does."""
         self.on_validation_epoch_end()
 
-    def log_scores(self, scores: Mapping[str, Tensor]) -> None:
+    def _log_scores(self, scores: Mapping[str, Tensor]) -> None:
         """Log metrics as ``test_...`` in a test, and otherwise as ``val_...``."""
         prefix = "test" if self.trainer.testing else "val"
         named = {f"{prefix}_{name}": value for name, value in scores.items()}
@@ -137,7 +137,7 @@ class TableModule(LightningModule):
         self.split = Split(*parts["split"]) if parts.get("split") else None
         TableModule.setup(self, "load")
 
-    def keep_plain_hyperparameters(self, **replacements: Any) -> None:
+    def _keep_plain_hyperparameters(self, **replacements: Any) -> None:
         """Leave only plain values, so that checkpoints load with ``weights_only=True``."""
         for name, value in (dict(self.hparams) | replacements).items():
             self.hparams[name] = _plain(value)

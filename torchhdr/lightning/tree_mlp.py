@@ -97,7 +97,7 @@ class TreeMLP(AveragedModule, TableModule):
             self._source, forest = read_cascade(forest), _FITTED
         # As a submodule under LightningCLI, it has been handed its owner's arguments instead.
         own = inspect.signature(TreeMLP).parameters.keys() - {"input_module"}
-        self.keep_plain_hyperparameters(**{k: v for k, v in locals().items() if k in own})
+        self._keep_plain_hyperparameters(**{k: v for k, v in locals().items() if k in own})
         RECIPES[recipe].check_options(self.hparams)
         check_choice("forest", forest, (*RECIPES[recipe].forest_kinds, _FITTED))
 
@@ -132,15 +132,15 @@ class TreeMLP(AveragedModule, TableModule):
         data, built = self.table, self.network.n_features > 0
         if data is not None and self._source is not None and not built:
             data.adopt(self._source.columns.schema_for(data.features), None)
-        sample = self.sample_training_rows(self.hparams["seed"])
+        sample = self._sample_training_rows(self.hparams["seed"])
         if not built:
-            self.build_once(partial(self._build, sample))
+            self._build_once(partial(self._build, sample))
         self._sample = None if self.hparams["forest"] == _FITTED else sample
 
     def _check_will_stop(self) -> None:
         trainer, judged = self.trainer, self.hparams["forest"] != _FITTED
         unlimited = trainer.max_epochs == _TRAINER_DEFAULT_EPOCHS and trainer.max_steps < 0
-        if unlimited and self.patience is not None and not (judged or self.has_validation_rows()):
+        if unlimited and self.patience is not None and not (judged or self._has_validation_rows()):
             raise ValueError(
                 "A fitted forest may have seen any training row, so none can decide when to stop. "
                 "Pass a validation loader of rows that it never saw, or set max_epochs."
@@ -149,7 +149,7 @@ class TreeMLP(AveragedModule, TableModule):
     def _build(self, sample: Rows) -> None:
         options, layer = dict(self.hparams), self.input_module
         if self.schema is not None and self.target is not None:
-            self.check_task(self.task)
+            self._check_task(self.task)
             options |= {"task": self.task or self.target.task}
             options["n_classes"] = len(self.target.classes) or None
             if isinstance(layer, nn.Identity | ImputationLayer):
@@ -165,7 +165,7 @@ class TreeMLP(AveragedModule, TableModule):
         x, forest = self._inputs(sample.x.to(self.device)).cpu(), self._source or options["forest"]
         options["forest"] = grow_cascade if forest == "deep_forest" else forest
         network = recipe.build(x, sample.target.cpu(), options, sample.weight, sample.ids())
-        if self._source is not None and self.has_validation_rows():
+        if self._source is not None and self._has_validation_rows():
             network.floor = ForestFloor.for_outputs(
                 TreeNetwork.from_model(self._source, "cpu"),
                 x[:_N_PROBES],
@@ -197,7 +197,7 @@ class TreeMLP(AveragedModule, TableModule):
         plain = isinstance(self.input_module, nn.Identity)
         if self.hparams["cuda_graphs"] and plain and can_replay(self.trainer):
             self._loss = GraphedLoss(self._network_loss, self.network)
-        if self.has_validation_rows():
+        if self._has_validation_rows():
             self._sample = None
 
     def _network_loss(self, x: Tensor, y: Tensor, row_id: Tensor, *weight: Tensor) -> Tensor:
@@ -217,7 +217,7 @@ class TreeMLP(AveragedModule, TableModule):
         if self._sample is None:
             return
         rows = self._sample.to(self.device)
-        with self.averaged():
+        with self._averaged():
             held_out, scores = self.network.score_held_out(self._inputs(rows.x), rows.ids())
         if len(held_out):
             rows = rows.take(held_out)
@@ -227,7 +227,7 @@ class TreeMLP(AveragedModule, TableModule):
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         """Score a batch."""
-        rows = self.without_repeats(batch, batch_idx)
+        rows = self._without_repeats(batch, batch_idx)
         if not len(rows.x):
             return
         x, network = self.input_module(rows.x), self.network
@@ -262,8 +262,8 @@ class TreeMLP(AveragedModule, TableModule):
     def _report(self) -> None:
         scores, self._scores = self._scores, None
         if scores is not None:
-            self.log_scores(results := scores.compute())
-            self.review(float(results["loss"]))
+            self._log_scores(results := scores.compute())
+            self._review(float(results["loss"]))
 
     def teardown(self, stage: str) -> None:
         """Let go of the training rows and the graphs."""
