@@ -142,7 +142,7 @@ def _impute(options: argparse.Namespace) -> None:
     if options.mnar and method == "sinkhorn":
         raise ValueError("--mnar needs --method low-rank or --method ppca.")
     settings = _fitting_options(options) | ({"mnar_columns": options.mnar} if options.mnar else {})
-    source = _read(options, keep_empty=True, text=options.skip)
+    source = _read(options, keep_empty=True)
     table = _without(source.frame, options.skip, "--skip")
     imputer = getattr(torchhdr, _IMPUTERS[method])(**settings).set_output(transform="pandas")
     filled = source.frame.copy()

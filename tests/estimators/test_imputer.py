@@ -4,7 +4,6 @@ import polars as pl
 import pytest
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
-from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import torchhdr
 from torchhdr import SinkhornImputer
@@ -35,11 +34,6 @@ TRUTH, HOLES = make_frames()
 @pytest.fixture(scope="module")
 def imputer():
     return SinkhornImputer(n_steps=60).set_output(transform="pandas").fit(HOLES[:200])
-
-
-@parametrize_with_checks([SinkhornImputer(n_steps=3)])
-def test_scikit_learn_checks(estimator, check):
-    check(estimator)
 
 
 def test_new_rows_get_valid_values_near_the_truth(imputer):

@@ -209,7 +209,8 @@ def test_is_never_worse_than_the_users_forest_on_unseen_rows(n_classes, tmp_path
 
 def test_eval_set_alone_decides_stopping_and_intervals():
     model = TreeMLPRegressor(**SMALL).fit(FRAME[:400], Y[:400], eval_set=(FRAME[400:], -Y[400:]))
-    errors = np.abs(model.predict(FRAME[400:]) + Y[400:])
+    unshrunk = model.network_.predict(model.schema_.encode(FRAME[400:]))[:, 0].numpy()
+    errors = np.abs(unshrunk + Y[:400].mean() + Y[400:])
     assert model.held_out_metrics_["mae"] == pytest.approx(errors.mean(), 1e-4)
     low, high = model.predict_interval(FRAME[400:]).T
     assert np.mean((low <= -Y[400:]) & (-Y[400:] <= high)) == pytest.approx(0.9, abs=0.01)

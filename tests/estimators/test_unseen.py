@@ -28,7 +28,7 @@ def named_rows(n_rows, seed):
 def test_rare_and_new_levels_share_one_that_training_has_met(name):
     model = getattr(torchhdr, name)().fit(*named_rows(300, 0))
     x, y = named_rows(500, 1)
-    assert set(model.schema_.columns[1].levels) == {"nusual", "(rare)"}
+    assert {"nusual", "(rare)"} <= set(model.schema_.columns[1].levels)
     assert np.mean((model.predict(x) - y) ** 2) < 2 * 0.5**2
 
 
@@ -94,3 +94,24 @@ def test_a_saved_imputer_still_gives_frames(tmp_path):
     imputer.save(tmp_path / "imputer")
     loaded = torchhdr.load(tmp_path / "imputer")
     pd.testing.assert_frame_equal(loaded.transform(frame), imputer.transform(frame))
+
+
+def test_levels_that_all_come_back_are_kept_however_few_their_rows():
+    effects = np.random.default_rng(0).normal(size=30)
+    x = pd.DataFrame({"variety": [f"v{i}" for i in range(30)] * 2})
+    assert torchhdr.SMPRegressor().fit(x, np.tile(effects, 2)).score(x[:30], effects) > 0.99
+
+
+def test_a_blank_is_missing_not_rare_and_a_stream_still_learns_new_levels():
+    model = torchhdr.AMFRegressor().fit(*named_rows(300, 0))
+    assert np.isnan(model.schema_.encode({"size": 0.0, "name": " "})[0, 1])
+    more = pd.DataFrame({"size": 0.0, "name": ["A", "B"] * 200})
+    model.partial_fit(more, np.tile([10.0, -10.0], 200))
+    assert_allclose(model.predict(more[:2]), [10, -10], atol=1)
+
+
+def test_a_column_in_two_units_gets_no_huge_coefficients():
+    celsius = np.random.default_rng(0).normal(20, 5, 500).astype(np.float32)
+    y = celsius + np.random.default_rng(1).normal(size=500)
+    model = torchhdr.DebiasedSGDRegressor().fit(np.c_[celsius, 1.8 * celsius + 32], y)
+    assert abs(model.coef_).max() < 1

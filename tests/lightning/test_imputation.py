@@ -91,8 +91,11 @@ def test_resumed_run_keeps_its_bank(inside_tree_mlp, tmp_path, monkeypatch):
     assert not torch.equal(layers[0](X), layers[1](X))
 
 
-def test_a_column_of_outputs_meets_a_vector_of_targets_row_by_row():
+@pytest.mark.parametrize(
+    "criterion", [nn.MSELoss(), lambda out, y: (out[:, 0] - y).square().mean()]
+)
+def test_a_column_of_outputs_meets_a_vector_of_targets_row_by_row(criterion):
     x, y, head = torch.randn(40, 3), torch.randn(40), nn.Linear(3, 1)
-    module = SinkhornImputation(head, nn.MSELoss(), imputation_weight=0)
+    module = SinkhornImputation(head, criterion, imputation_weight=0)
     module.layer = SinkhornLayer(3).fit(x, n_steps=0)
     torch.testing.assert_close(module.training_step((x, y)), (head(x)[:, 0] - y).square().mean())

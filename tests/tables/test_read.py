@@ -209,6 +209,13 @@ def test_a_cover_note_is_passed_over(tmp_path):
     assert_expected(read_table(tmp_path / "table.xlsx"))
 
 
+def test_common_codes_stay_text_when_only_the_pooled_ones_showed_it(read):
+    frame = pd.DataFrame({"code": ["250.10", "251.10"] * 5 + [f"V{i % 28}" for i in range(30)]})
+    schema = infer_schema(frame, pool_rare=True)
+    codes = schema.encode(read("code,a\n251.10,1\n250.10,2\n", schema=schema))
+    assert [schema.columns[0].levels[int(code)] for code in codes[:, 0]] == ["251.10", "250.10"]
+
+
 def test_schema_applies_to_names_in_another_case(read):
     schema = infer_schema(read("size,sold\n1.50,31/01/2024\nXL,30/01/2024\n"))
     frame = read("SIZE,Sold\n1.50,31/01/2024\n", schema=schema)

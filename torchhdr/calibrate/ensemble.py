@@ -125,7 +125,8 @@ def _fit_calibrator(rows: _HeldOut) -> SMPCalibrator | None:
 def _fit_shrinkage(rows: _HeldOut, mean: Tensor) -> Shrinkage | None:
     baseline = rows._replace(together=rows.y, alone=[]).mean_square(mean)
     spread, error = rows.mean_square(mean), rows.mean_square(rows.y)
-    return Shrinkage.from_errors(mean, spread, error, baseline, len(rows.y))
+    n_rows = float(rows.weight.sum() ** 2 / rows.weight.square().sum())  # Kish's effective size
+    return Shrinkage.from_errors(mean, spread, error, baseline, n_rows)
 
 
 def _fit_bands(rows: _HeldOut) -> ErrorBands:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchhdr.core.fitted import FixedDtypeModule
 
-_LEAST_GAIN = 2.0  # in units of one row's squared error: Akaike's price for one parameter
+_LEAST_GAIN = 4.0  # in units of one row's squared error: two standard errors of the share
 
 
 class Shrinkage(FixedDtypeModule):
@@ -22,7 +22,7 @@ class Shrinkage(FixedDtypeModule):
 
     @classmethod
     def from_errors(
-        cls, mean: Tensor, spread: Tensor, error: Tensor, baseline: Tensor, n_rows: int
+        cls, mean: Tensor, spread: Tensor, error: Tensor, baseline: Tensor, n_rows: float
     ) -> Self | None:
         """Give the best shares, or None if no target clearly gains from one.
 

@@ -40,9 +40,8 @@ def as_frame(table: Any) -> pd.DataFrame:
 
     if isinstance(table, pd.DataFrame):
         return table
-    # A row taken from a frame has the columns' names as its index.
-    if isinstance(table, pd.Series) and table.index.inferred_type == "string":
-        table = table.to_dict()
+    if hasattr(table, "toarray"):
+        raise TypeError("Sparse input is not supported. Convert it with .toarray().")
     if isinstance(table, Mapping):
         return pd.DataFrame(table if any(map(np.ndim, table.values())) else [table])
     if isinstance(table, list) and table and isinstance(table[0], Mapping):
@@ -50,8 +49,6 @@ def as_frame(table: Any) -> pd.DataFrame:
     if is_frame(table):
         columns = narwhals.from_native(table, eager_only=True).iter_columns()
         return pd.DataFrame({column.name: column.to_numpy() for column in columns})
-    if hasattr(table, "toarray"):
-        raise TypeError("Sparse input is not supported. Convert it with .toarray().")
     if isinstance(table, Tensor):
         table = table.detach().cpu().double().numpy()
     # Rows that mix text and numbers must not all become text.
@@ -117,7 +114,8 @@ class Column:
         name = level_name(value)
         if self.strict or name in self._codes:
             return self._codes.get(name, np.nan)
-        return self._codes.get(name.strip(), self._codes.get(RARE, np.nan))
+        other = np.nan if name.strip().lower() in MISSING_TEXT else self._codes.get(RARE, np.nan)
+        return self._codes.get(name.strip(), other)
 
     def read_plain(self, value: Any) -> float | None:
         """Encode one cell without pandas, if it is of the usual type; or else give None."""
@@ -191,11 +189,8 @@ class Schema:
         names = column_names(frame)
         if self.named and names is not None:
             check_distinct(names)
-            found = {name: position for position, name in enumerate(names)}
+            found = self.locate(names)
             absent = [column.name for column in self.features if column.name not in found]
-            if absent:
-                found |= self._find_respelled(absent, names)
-                absent = [name for name in absent if name not in found]
             if absent:
                 raise ValueError(
                     f"The table lacks {absent}, which the model was trained on. "
@@ -209,12 +204,16 @@ class Schema:
             )
         return [i for i, column in enumerate(self.columns) if column.kind != "ignored"]
 
-    def _find_respelled(self, wanted: list[str], names: list[str]) -> dict[str, int]:
-        """Match names that differ only in case or padding, where one spare column does."""
-        own = {column.name for column in self.columns}
-        spare = [None if name in own else name.strip().casefold() for name in names]
-        keys = {name: name.strip().casefold() for name in wanted}
-        return {name: spare.index(key) for name, key in keys.items() if spare.count(key) == 1}
+    def locate(self, names: list[str]) -> dict[str, int]:
+        """Find the features among these names, if need be in another case or padding."""
+        places = {name: position for position, name in enumerate(names)}
+        found = {c.name: places[c.name] for c in self.features if c.name in places}
+        if len(found) < len(self.features):
+            own = {column.name for column in self.columns}
+            spare = [None if name in own else _spelling(name) for name in names]
+            keys = {c.name: _spelling(c.name) for c in self.features if c.name not in found}
+            found |= {name: spare.index(key) for name, key in keys.items() if spare.count(key) == 1}
+        return found
 
     @cached_property
     def _numeric_names(self) -> list[str] | None:
@@ -282,6 +281,11 @@ class Schema:
             for c in state["columns"]
         )
         return cls(tuple(columns), state["named"])
+
+
+def _spelling(name: str) -> str:
+    name = name.strip()
+    return name.casefold() if len(name) > 1 else name  # t and T are apt to be two things
 
 
 def _as_doubles(frame: pd.DataFrame) -> np.ndarray:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from torchhdr.core.schema import MAX_LEVELS, Column, Schema, as_frame, level_name
-from torchhdr.tables.infer import as_keys, infer_schema
+from torchhdr.core.schema import MAX_LEVELS, RARE, Column, Schema, as_frame, level_name
+from torchhdr.tables.infer import TEXT_TYPES, as_keys, infer_schema
 
 
 def first_schema(
@@ -15,7 +15,7 @@ def first_schema(
 ) -> Schema:
     """Do as :func:`infer_schema` does, but take an empty category for one with no level yet."""
     frame, listed = as_frame(table), as_keys(categorical)
-    is_text = [dtype in ("category", "str", "string") for dtype in frame.dtypes]
+    is_text = [dtype in TEXT_TYPES for dtype in frame.dtypes]
     empty = frame.isna().all().tolist()
     if any(empty):
         frame = frame.copy(deep=False)
@@ -36,7 +36,8 @@ def add_levels(schema: Schema, table: Any) -> Schema:
     grown = {}
     for column, cells in zip(schema.features, schema.select(table), strict=True):
         if column.kind == "category":
-            unseen = cells[np.isnan(column.encode(cells)) & cells.notna().to_numpy()]
-            levels = (*column.levels, *dict.fromkeys(map(level_name, unseen.unique())))
+            named = replace(column, levels=tuple(set(column.levels) - {RARE}))
+            unseen = cells[np.isnan(named.encode(cells)) & cells.notna().to_numpy()]
+            levels = tuple(dict.fromkeys([*column.levels, *map(level_name, unseen.unique())]))
             grown[column.name] = replace(column, levels=levels[:MAX_LEVELS])
     return replace(schema, columns=tuple(grown.get(c.name, c) for c in schema.columns))

@@ -95,7 +95,8 @@ class SupervisedEstimator(SavedEstimator):
 
     def _encode(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return self.schema_.encode_finite(X, np.float64)
+        is_row = isinstance(X, pd.Series) and self.schema_.named  # as frame.iloc[0] is
+        return self.schema_.encode_finite(X.to_dict() if is_row else X, np.float64)
 
     def _describe(self, state: dict[str, Any]) -> dict[str, Any]:
         return super()._describe(state | {"targets": [t.to_dict() for t in self.targets_]})

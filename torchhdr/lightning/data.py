@@ -17,7 +17,7 @@ from torchhdr.core.tasks import MAX_CLASSES, TASKS, Task
 from torchhdr.lightning.batches import Rows, RowStream, choose_batch_size, load_rows
 from torchhdr.tables.infer import as_keys, infer_schema
 from torchhdr.tables.parquet import ParquetTable, is_parquet
-from torchhdr.tables.read import ReadOptions, read_table
+from torchhdr.tables.read import ReadOptions, read_source
 from torchhdr.tables.target import Target, looks_like_classes, split_target
 
 _MAX_HELD_CELLS = 10**8
@@ -117,7 +117,9 @@ class TableDataModule(LightningDataModule):
                 n_rows = min(_SAMPLED_ROWS, _SAMPLED_CELLS // file.n_columns)
                 frame = file.sample(n_rows, np.random.default_rng(self.seed))
             elif isinstance(self.table, str | os.PathLike):
-                frame = read_table(self.table, schema=self._schema, **self.read_options)
+                # Empty rows stay, so that predictions line up with the file.
+                options = ReadOptions(schema=self._schema, **self.read_options)
+                frame = read_source(self.table, options, keep_empty=True).frame
             else:
                 frame = as_frame(self.table).reset_index(drop=True)
             absent = [name for name in self.drop if name not in frame.columns]

@@ -122,8 +122,9 @@ class SinkhornImputation(TableModule):
         if self.criterion is None:
             raise ValueError("A downstream module needs a criterion, such as nn.MSELoss().")
         outputs, y = self(rows.x), rows.target
-        if outputs.numel() == y.numel():  # a column against a vector would broadcast to a square
-            y = y.reshape(outputs.shape).to(outputs.dtype)
+        # Torch's own losses would broadcast a column against a vector, into a square.
+        if self.criterion.__module__.startswith("torch.") and outputs.numel() == y.numel():
+            y = y.reshape(outputs.shape).to(torch.promote_types(outputs.dtype, torch.float32))
         return self.criterion(outputs, y)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:

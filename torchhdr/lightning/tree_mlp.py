@@ -143,7 +143,8 @@ class TreeMLP(AveragedModule, TableModule):
         if unlimited and self.patience is not None and not (judged or self._has_validation_rows()):
             raise ValueError(
                 "A fitted forest may have seen any training row, so none can decide when to stop. "
-                "Pass a validation loader of rows that it never saw, or set max_epochs."
+                "Pass a validation loader of rows that it never saw, or set max_epochs "
+                f"to other than the default of {_TRAINER_DEFAULT_EPOCHS}."
             )
 
     def _build(self, sample: Rows) -> None:

@@ -13,7 +13,7 @@ from torchhdr.online.moments import Moments, mask_noise
 _FLOOR_IN_STANDARD_ERRORS = 1.5
 _HANDFUL = 10
 _NUMBERS_PER_CHUNK = 2**20
-_SMALLEST_EIGENVALUE = 1e-10
+_SMALLEST_EIGENVALUE = 1e-7  # below which a column differs from a copy by float32's rounding
 _EM_TOLERANCE, _MAX_EM_ROUNDS = 0.05, 200  # the first is in units of 1 / sqrt(n_rows)
 
 

@@ -19,12 +19,13 @@ from torchhdr.core.schema import (
 )
 
 MAX_COLUMNS = 10_000
+TEXT_TYPES = ("category", "str", "string")
 
 # With more distinct values than this, text that is nearly all numbers is taken for numbers,
 # and text that hardly repeats for an identifier.
 _FEW_VALUES = 20
 _NEARLY_ALL = 0.9
-_FEWEST_ROWS = 5
+_OFTEN_NEW, _FEWEST_ROWS = 1 / 3, 3
 
 
 def as_keys(columns: Any) -> list[Any]:
@@ -44,7 +45,7 @@ def infer_schema(
     Text, booleans and pandas categories are categories, as are the columns in
     ``categorical``, by name or position. Identifiers are ignored, and so are empty columns
     unless ``keep_empty`` makes numbers of those not typed as text. With ``pool_rare``, an
-    unlisted category of over 20 levels gets one level for all those of under 5 rows.
+    unlisted category whose levels are often new gets one level for all those of under 3 rows.
     """
     frame, categorical = as_frame(table), as_keys(categorical)
     n_rows, n_columns = frame.shape
@@ -64,9 +65,7 @@ def infer_schema(
     columns = tuple(
         Column(
             name,
-            "number"
-            if keep_empty and frame.dtypes.iloc[i] not in ("category", "str", "string")
-            else "ignored",
+            "number" if keep_empty and frame.dtypes.iloc[i] not in TEXT_TYPES else "ignored",
         )
         if _is_empty(cells := frame.iloc[:, i])
         else _infer_column(name, cells, name in categorical or i in categorical, pool_rare)
@@ -101,8 +100,6 @@ def _infer_column(name: str, cells: pd.Series, listed: bool, pool_rare: bool) ->
         return Column(name, "ignored")
     if pool_rare and not listed and len(levels) > _FEW_VALUES:
         levels = _pooled(levels, cells)
-        if levels == [RARE]:
-            return Column(name, "ignored")
     if len(levels) > MAX_LEVELS:
         raise ValueError(
             f"Column {name!r} has {len(levels):,} levels; the limit is {MAX_LEVELS:,}. "
@@ -112,10 +109,11 @@ def _infer_column(name: str, cells: pd.Series, listed: bool, pool_rare: bool) ->
 
 
 def _pooled(levels: list[str], cells: pd.Series) -> list[str]:
-    """Give rare levels one code. A model would learn their rows by heart, and meet no new one."""
+    """Give rare levels one code, or a model would learn their rows by heart and meet no new one."""
     counts = cells.value_counts(sort=False)
     counts = counts.groupby([level_name(value) for value in counts.index]).sum()
-    if counts[counts < _FEWEST_ROWS].sum() < _FEWEST_ROWS:
+    # The share of rows that are alone in their level is the chance that the next is new (Good).
+    if (counts == 1).sum() <= _OFTEN_NEW * len(cells):
         return levels
     return [*sorted(set(counts.index[counts >= _FEWEST_ROWS]) - {RARE}), RARE]
 

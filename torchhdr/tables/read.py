@@ -9,7 +9,7 @@ import pandas as pd
 
 from torchhdr.core.checks import check_choice
 from torchhdr.core.files import StrPath
-from torchhdr.core.schema import RARE, Schema
+from torchhdr.core.schema import RARE, Schema, level_name
 from torchhdr.tables.cells import Cells
 from torchhdr.tables.columns import split_columns
 from torchhdr.tables.grid import Grid, read_excel_rows, read_text_rows, split_header
@@ -91,14 +91,11 @@ def read_source(path: StrPath, options: ReadOptions, *, keep_empty: bool = False
         rows, separator = read_text_rows(path, separator)
     grid = split_header(rows, header, keep_empty=keep_empty)
     del rows  # the largest thing in memory
-    features = schema.features if schema and schema.named else ()
-    fitted = {c.name.strip().casefold(): c for c in features} | {c.name: c for c in features}
-    known = {n: c for n in grid.positions if (c := fitted.get(n) or fitted.get(n.casefold()))}
-    labels = {
-        name
-        for name, column in known.items()
-        if not Cells(name, [level for level in column.levels if level != RARE]).decimals
-    }
+    known, names = {}, list(grid.positions)
+    if schema and schema.named:
+        found = schema.locate(names)
+        known = {names[found[c.name]]: c for c in schema.features if c.name in found}
+    labels = {name for name, column in known.items() if any(map(_needs_text, column.levels))}
     as_text = labels | {name for name in grid.positions if name in text}
     columns = split_columns(grid, markers, as_text)
     # Columns that read one way only tell how to read the others.
@@ -113,7 +110,7 @@ def read_source(path: StrPath, options: ReadOptions, *, keep_empty: bool = False
         if cells.decimals:
             return cells.as_numbers(decimal or _settle_decimal(cells, marks, separator))
         # A column that the model will not read must not stop it by being ambiguous.
-        dates = None if features and column is None else cells.as_dates(day_first)
+        dates = None if known and column is None else cells.as_dates(day_first)
         return cells.as_text() if dates is None else dates
 
     frame = pd.DataFrame({cells.name: read(cells) for cells in columns})
@@ -130,3 +127,11 @@ def _settle_decimal(cells: Cells, marks: set[str], separator: str | None) -> str
         f"In column {cells.name!r}, {value!r} may hold a decimal mark or a thousands separator. "
         "Pass decimal='.' or decimal=',' (--decimal)."
     )
+
+
+def _needs_text(level: str) -> bool:
+    """Tell whether a level would be lost by reading it as a number, as 1.50 would."""
+    try:
+        return level_name(float(level)) != level or len(level) > 15
+    except ValueError:
+        return level != RARE

@@ -118,7 +118,7 @@ class Ensemble(StatefulModule):
             weight: ``(n_rows,)``, with a mean near 1 over the whole table.
             row_id: ``(n_rows,)`` integers. If given, members skip the rows that they hold out.
         """
-        losses = self._member_losses(self(x), as_floats(y))
+        losses = self._member_losses(self(x), y if isinstance(y, Tensor) else as_floats(y))
         if row_id is not None:
             losses = losses * ~holds_out(row_id, self.n_members)
         return (losses if weight is None else losses * weight[:, None]).mean()

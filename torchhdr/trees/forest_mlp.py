@@ -188,7 +188,7 @@ class ForestMLP(Ensemble):
             route_sharpness=_ROUTE_SHARPNESS,
         )
         # Where a column has no holes, its routes will not train, and the forest's are arbitrary.
-        usual = x.median(0).values  # NaN for the other columns
+        usual = x.cpu().median(0).values.to(x.device)  # NaN elsewhere; deterministic on a CPU
         for column in self.has_slots.logical_and(~usual.isnan()).nonzero().flatten().tolist():
             usual[column] = common_levels(x[:, column], 1)[0]
         self.trees.route_missing_like(self._for_trees(usual, self.scaler(usual)))

@@ -112,7 +112,8 @@ class TreeNetwork(FittedModule):
         """Make the network's input from a data frame, an array or a tensor.
 
         A frame's columns and category levels are matched by name. A level that the source
-        never saw counts as missing. A tensor is taken to be encoded already.
+        never saw counts as missing, or as the rare level of a torchhdr model that has one.
+        A tensor is taken to be encoded already.
         """
         if is_frame(table) or (self.columns.recodes_arrays and not isinstance(table, Tensor)):
             table = self.columns.schema_for(table).encode(table)

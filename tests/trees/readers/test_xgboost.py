@@ -178,6 +178,17 @@ def test_non_ascii_levels_work_with_the_training_categories():
         network.predict(frame.assign(wood=pd.Categorical(["松"] * len(frame))))
 
 
+def test_names_shifted_by_a_non_ascii_level_are_never_trusted():
+    frame = pd.DataFrame({"g": pd.Categorical(["Annulé", "B", "C", "D"] * 20)})
+    model = xgb.XGBRegressor(enable_categorical=True).fit(frame, [0, 10, 20, 30] * 20)
+    network, rows = TreeNetwork.from_model(model), pd.DataFrame({"g": ["B", "C"]})
+    if tuple(map(int, xgb.__version__.split(".")[:2])) >= (3, 4):
+        assert network.predict(rows).tolist() == pytest.approx([10, 20], abs=0.1)
+    else:
+        with pytest.raises(ValueError, match="non-ASCII"):
+            network.predict(rows)
+
+
 @since(3, 4)
 def test_non_ascii_levels_match_by_name():
     model, frame = fit_on_non_ascii_levels()

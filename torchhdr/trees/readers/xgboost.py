@@ -89,7 +89,7 @@ def _read_booster(
     dart_weights = boosting.get("weight_drop") or model.get("weight_drop")
     if dart_weights:
         value = value * np.repeat(dart_weights[: len(trees)], sizes)[:, None]
-    columns = _columns(learner, model)
+    columns = _columns(learner, model, document["version"])
     link = _link(objective, document["version"], classifier)
     sentinel = np.full(columns.n_features, missing, np.float32)
     forest = Forest(
@@ -192,7 +192,7 @@ def _category_sets(trees: list[dict[str, Any]], roots: np.ndarray) -> CategorySe
     )
 
 
-def _columns(learner: dict[str, Any], model: dict[str, Any]) -> SourceColumns:
+def _columns(learner: dict[str, Any], model: dict[str, Any], version: list[int]) -> SourceColumns:
     n_features = int(learner["learner_model_param"]["num_feature"])
     positions = [str(position) for position in range(n_features)]
     names = learner["feature_names"] or positions
@@ -205,8 +205,8 @@ def _columns(learner: dict[str, Any], model: dict[str, Any]) -> SourceColumns:
             levels[name] = [str(value) for value in values]
             continue
         text = np.array(values).astype(np.uint8).tobytes()
-        pieces = [text[i:j].decode(errors="ignore") for i, j in pairwise(stored["offsets"])]
-        if len(set(pieces)) == len(pieces):
+        pieces = [text[i:j].decode(errors="replace") for i, j in pairwise(stored["offsets"])]
+        if text.isascii() or (version >= [3, 4] and "\ufffd" not in "".join(pieces)):
             levels[name] = pieces
         if not text.isascii():
             # Before 3.4, XGBoost counts characters but stores that many bytes, and so loses the
