@@ -1,7 +1,6 @@
 """Test scores of the untuned estimators, beside tuned XGBoost and TabM."""
 
 import time
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import xgboost
 from sklearn import metrics
 from sklearn.model_selection import train_test_split
 
-from benchmarks.common import load_table, make_parser, median_times, print_header, print_row
+from benchmarks.common import load_table, make_parser, print_header, print_row
 from benchmarks.intervals import coverage
 from torchhdr import TreeMLPClassifier, TreeMLPRegressor
 
@@ -80,10 +79,7 @@ def main() -> None:
     parser.add_argument("--missing", type=float, default=0.0, help="the share of cells to remove")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    print_header(
-        *("table", "method", "MSE or log loss", "AUC", "calibration", "epochs"),
-        *("fit, s", "rows a second", "one row, ms"),
-    )
+    print_header("table", "method", "MSE or log loss", "AUC", "calibration", "epochs", "fit, s")
     for name in options.tables:
         x, y, task = load_table(options.data, name)
         x = x.mask(np.random.default_rng(0).random(x.shape) < options.missing)
@@ -92,11 +88,8 @@ def main() -> None:
             start = time.perf_counter()
             model = fit(method, x, y, task, options.device)
             seconds = round(time.perf_counter() - start, 1)
-            many = median_times({"many": partial(model.predict, x_test[:2048])}, 3)["many"]
-            one = median_times({"one": partial(model.predict, x_test[:1])}, 3, 20)["one"]
             quality = [*score(model, x_test, y_test, task), calibration(model, x_test, y_test)]
-            speed = [seconds, round(len(x_test[:2048]) / many), round(1000 * one, 2)]
-            print_row([name, method, *quality, len(getattr(model, "history_", ())) or "", *speed])
+            print_row([name, method, *quality, len(getattr(model, "history_", ())) or "", seconds])
 
 
 if __name__ == "__main__":

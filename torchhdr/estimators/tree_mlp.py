@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _SCORING_BATCH = 512
 _MIN_EPOCHS, _USUAL_EPOCHS = 10, 100
-_MIN_STEPS, _MAX_CPU_STEPS = 3000, 9000  # the second is about four minutes on two cores
+_MIN_STEPS, _MAX_CPU_STEPS = 3000, 8000  # the second is about four minutes on two cores
 _MODULE_OPTIONS = (
     *("recipe", "n_members", "n_trees", "depth", "width", "dropout"),
     *("learning_rate", "patience"),
@@ -61,7 +61,7 @@ class _TreeMLPEstimator(SupervisedEstimator):
                 booleans and pandas categories need no listing.
             batch_size: If None, 256, or 64 under 2,000 rows.
             max_epochs: The most passes over the rows. If None, 100; but enough for 3,000
-                steps on a small table, and on a CPU, no more than 9,000 steps or 10 passes.
+                steps on a small table, and on a CPU, no more than 8,000 steps or 10 passes.
             time_limit: Seconds from the start of ``fit`` after which no new step begins.
                 The forests, one step and a last scoring always run.
             device: "cpu", "cuda", or "auto" for CUDA if there is one.
