@@ -155,10 +155,6 @@ class Predictor:
         """Give the problems in order, in chunks, each with the quadratic model's answer."""
         loss, weight = self.loss, self.virtual_weight
         codes = label_codes(loss.n_scores, features)
-        # A CPU wants the scores in its cache, but enough of them for an efficient product.
-        budget = 2**19 if features.is_cpu else 2**26
-        n_pairs = max(budget // (loss.codes.numel() + 8 * loss.n_parameters), 1)
-        n_pairs = max(n_pairs, min(128, 2**23 // len(loss.codes)) // loss.n_scores)
         size = self.fit.rows_per_chunk(loss.n_scores)
         for rows, shift in zip(features.split(size), offset.split(size), strict=True):
             with torch.no_grad():
@@ -172,9 +168,16 @@ class Predictor:
             pairs = Refits(
                 loss, weight, rows, shift, labels, self.fit, self.row_reach, reach, correction
             )
-            for first in range(0, len(rows), n_pairs):
-                chunk = slice(first, first + n_pairs)
-                yield pairs.take(chunk), start.flatten(0, 1)[chunk]
+            yield pairs, start.flatten(0, 1)
+
+    @property
+    def pairs_per_pass(self) -> int:
+        """How many refits may pass over the training rows together."""
+        loss = self.loss
+        # A CPU wants the scores in its cache, but enough of them for an efficient product.
+        budget = 2**19 if loss.codes.is_cpu else 2**26
+        n_pairs = max(budget // (loss.codes.numel() + 8 * loss.n_parameters), 1)
+        return max(n_pairs, min(128, 2**23 // len(loss.codes)) // loss.n_scores)
 
 
 class _ExactScores(torch.autograd.Function):
@@ -191,7 +194,8 @@ class _ExactScores(torch.autograd.Function):
         scores, gaps, n_iterations, ctx.minima = [], [], 0, []
         for pairs, start in predictor.refits(*inputs[:2]):
             minima, gap = start.clone(), pairs.gap_unseen(start)
-            if len(rest := (gap > tolerance).nonzero().flatten()):
+            unproven = (gap > tolerance).nonzero().flatten()
+            for rest in filter(len, unproven.split(predictor.pairs_per_pass)):
                 minima[rest], _, gap[rest], n_steps = minimize(
                     pairs.take(rest), start[rest], tolerance=tolerance, n_cheap_steps=n_cheap_steps
                 )
@@ -216,6 +220,9 @@ class _ExactScores(torch.autograd.Function):
         with torch.enable_grad():
             chunks = replace(ctx.predictor, loss=RidgeLoss(*inputs[2:])).refits(*inputs[:2])
             for (pairs, _), minima, grad in zip(chunks, ctx.minima, grads, strict=True):
-                # Chunks share the start of the graph.
-                pairs.differentiable_score(minima).backward(grad, retain_graph=True)
+                for first in range(0, len(minima), size := ctx.predictor.pairs_per_pass):
+                    part = slice(first, first + size)
+                    # Parts share the start of the graph.
+                    scores = pairs.take(part).differentiable_score(minima[part])
+                    scores.backward(grad[part], retain_graph=True)
         return None, None, *(tensor.grad for tensor in inputs)

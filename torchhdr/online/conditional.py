@@ -13,7 +13,7 @@ from torchhdr.online.moments import Moments, mask_noise
 _FLOOR_IN_STANDARD_ERRORS = 1.5
 _HANDFUL = 10
 _NUMBERS_PER_CHUNK = 2**20
-_SMALLEST_EIGENVALUE = 1e-7  # below which a column differs from a copy by float32's rounding
+_SMALLEST_EIGENVALUE = 1e-10
 _EM_TOLERANCE, _MAX_EM_ROUNDS = 0.05, 200  # the first is in units of 1 / sqrt(n_rows)
 
 
@@ -53,7 +53,9 @@ class ConditionalLinear(NamedTuple):
         cls, centre: Tensor, scale: Tensor, joint: Tensor, moments: Moments, d: int, penalty: float
     ) -> Self:
         features, cross = joint[:d, :d], joint[d:, :d]
-        weight = torch.linalg.solve(ridged(features, penalty), cross, left=False)
+        # A column that differs from a copy by rounding alone must not get a huge weight.
+        least = 10 * _SMALLEST_EIGENVALUE
+        weight = cross @ torch.linalg.pinv(ridged(features, penalty), atol=least, hermitian=True)
         noise = joint.diagonal()[d:] - (weight * (2 * cross - weight @ features)).sum(1)
         # Errors on new rows exceed residuals by this factor, until too few rows leave none.
         spare = moments.n_rows - d - 2
