@@ -52,5 +52,5 @@ def test_tensor_operations_match_finite_differences(trees_and_rows):
 
 def test_rational_tanh():
     x = np.linspace(-12, 12, 4001, dtype=np.float32)
-    np.testing.assert_allclose([soft_cpu._tanh(v) for v in x], np.tanh(x.astype(float)), 0, 4e-7)
-    assert np.isnan(soft_cpu._tanh(np.float32(np.nan)))
+    np.testing.assert_allclose([soft_cpu.tanh(v) for v in x], np.tanh(x.astype(float)), 0, 4e-7)
+    assert np.isnan(soft_cpu.tanh(np.float32(np.nan)))

@@ -63,7 +63,7 @@ class PlattCurve(FixedDtypeModule):
         distance = ((z[:, 0] - self.centre.to(z)) * self.stretch.to(z)).clamp(-far, far)
         position = (distance.asinh() + _REACH) / _SPACING
         left = position.long().clamp(0, _N_KNOTS - 2)
-        piece = Cubic.between(self.log_odds.to(z), self.slopes.to(z), left, 1.0)
+        piece = Cubic.between(self.log_odds.to(z), self.slopes.to(z), left, None)
         return log_probabilities("binary", piece.at(position - left)[:, None])
 
 

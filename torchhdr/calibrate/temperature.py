@@ -28,7 +28,7 @@ def _moments(z: Tensor, knots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     scores = knots[:, None] * z[:, None]
     top = scores.detach().amax(2, keepdim=True)
     shares = (scores - top).exp()
-    total, first, second = (shares @ torch.stack([torch.ones_like(z), z, z * z], 2)).unbind(2)
+    total, first, second = shares.bmm(torch.stack([torch.ones_like(z), z, z * z], 2)).unbind(2)
     mean = first / total
     return total.log() + top[..., 0], mean, (second / total - mean * mean).clamp(min=0)
 
@@ -99,9 +99,9 @@ class TemperatureCurve(FixedDtypeModule):
         )
         normalizer, mean, variance = _moments(z, knots)
         pull, bend = self.gradient.to(z) + weight * mean, self.curvature.to(z) + weight * variance
-        left = count_below(pull, weight * z).clamp(1, len(knots) - 1) - 1
-        width = knots[left + 1] - knots[left]
-        share = Cubic.between(pull, bend, left, width).invert(weight * z)
-        refit = knots[left] + share * width
+        left = count_below(pull, level := weight * z).clamp(1, len(knots) - 1) - 1
+        width = knots.diff()[left]
+        share = Cubic.between(pull, bend, left, width).invert(level)
+        refit = knots[left].addcmul(share, width)
         scores = refit * z - Cubic.between(normalizer, mean, left, width).at(share)
         return (scores - self.score_penalty.to(z) * refit * refit / 2).log_softmax(1)

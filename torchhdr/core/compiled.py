@@ -45,6 +45,14 @@ def count_parts() -> int:
     return min(torch.get_num_threads(), _threads_on_offer())
 
 
+def as_arrays(*arguments: Any) -> tuple[Any, ...]:
+    """View the tensors among a kernel's arguments as arrays."""
+    return tuple(
+        (a.detach() if a.requires_grad else a).numpy() if isinstance(a, Tensor) else a
+        for a in arguments
+    )
+
+
 def run_in_parts(
     one_part: Callable[..., None], all_parts: Callable[..., None], n_parts: int, *arguments: Any
 ) -> None:
@@ -53,7 +61,7 @@ def run_in_parts(
     ``all_parts(n_parts, arguments)`` is its parallel loop. Each kernel brings its own,
     because numba cannot cache a function that takes another as an argument.
     """
-    arrays = tuple(a.detach().numpy() if isinstance(a, Tensor) else a for a in arguments)
+    arrays = as_arrays(*arguments)
     if n_parts == 1:
         one_part(0, 1, arrays)
     else:

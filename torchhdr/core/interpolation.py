@@ -23,24 +23,34 @@ class Cubic(NamedTuple):
     cube: Tensor
 
     @classmethod
-    def between(cls, values: Tensor, slopes: Tensor, left: Tensor, width: Tensor | float) -> Self:
-        """Join the knots ``left`` and ``left + 1``, which index the last axis."""
-        start, end = values.gather(-1, left), values.gather(-1, left + 1)
-        first, last = width * slopes.gather(-1, left), width * slopes.gather(-1, left + 1)
-        cube = first + last - 2 * (end - start)
-        return cls(start, first, end - start - first - cube, cube)
+    def between(cls, values: Tensor, slopes: Tensor, left: Tensor, width: Tensor | None) -> Self:
+        """Join the knots ``left`` and ``left + 1``, which index the last axis.
+
+        They are ``width`` apart, or if that is None, 1.
+        """
+        right = left + 1
+        start, first, last = (
+            values.gather(-1, left),
+            slopes.gather(-1, left),
+            slopes.gather(-1, right),
+        )
+        if width is not None:
+            first, last = width * first, width * last
+        rise = values.gather(-1, right) - start
+        cube = (first + last).sub(rise, alpha=2)
+        return cls(start, first, rise - first - cube, cube)
 
     def at(self, share: Tensor) -> Tensor:
         """Give the values."""
-        return self.constant + share * (self.linear + share * (self.square + share * self.cube))
+        inner = self.linear.addcmul(share, self.square.addcmul(share, self.cube))
+        return self.constant.addcmul(share, inner)
 
     def invert(self, value: Tensor) -> Tensor:
         """Give the shares at which gently curved, rising pieces reach ``value``; else an end."""
         rise = (self.linear + self.square + self.cube).clamp(min=1e-20)
-        share = ((value - self.constant) / rise).clamp(0, 1)
+        share, least_slope = ((value - self.constant) / rise).clamp(0, 1), rise / 9
         for _ in range(2):
-            slope = (self.linear + share * (2 * self.square + 3 * share * self.cube)).maximum(
-                rise / 9
-            )
-            share = (share - (self.at(share) - value) / slope).clamp(0, 1)
+            bend = self.square.addcmul(share, self.cube, value=1.5)
+            slope = self.linear.addcmul(share, bend, value=2).maximum(least_slope)
+            share = share.addcdiv(value - self.at(share), slope).clamp(0, 1)
         return share

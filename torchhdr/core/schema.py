@@ -223,17 +223,18 @@ class Schema:
 
     def _is_plain(self, frame: pd.DataFrame) -> bool:
         """Tell whether the frame is the features already: NumPy's numbers, in their order."""
-        return [str(label) for label in frame.columns] == self._numeric_names and all(
-            isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in frame.dtypes
-        )
+        names = self._numeric_names
+        if names is None or names != [str(label) for label in frame.columns.tolist()]:
+            return False
+        return all(isinstance(t, np.dtype) and t.kind in "biuf" for t in frame.dtypes.tolist())
 
     def encode(self, table: Any) -> np.ndarray:
         """Give the features as float64 ``(n_rows, n_features)``; maybe the table's own memory."""
         frame = as_frame(table)
-        if len(frame) <= _FEW_ROWS:
-            return self._encode_cells(frame)
         if self._is_plain(frame):
             return _as_doubles(frame)
+        if len(frame) <= _FEW_ROWS:
+            return self._encode_cells(frame)
         pairs = zip(self.features, self.select(frame), strict=True)
         return np.stack([column.encode(cells) for column, cells in pairs], axis=1)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchhdr.core.checks import as_floats, check_choice, check_counts
+from torchhdr.core.compiled import can_run_compiled
 from torchhdr.core.draws import permutation, seeded, uniform
 from torchhdr.core.dropout import dropout
 from torchhdr.core.fitted import empty_parameter
@@ -22,6 +23,7 @@ from torchhdr.trees.grow import FOREST_KINDS, check_codes, grow_forest
 from torchhdr.trees.head_inputs import DenseInputs, StressedNumbers
 from torchhdr.trees.holes import ExtraHoles
 from torchhdr.trees.inputs import InputCodes
+from torchhdr.trees.inputs_cpu import read_rows
 from torchhdr.trees.paths import trace_paths
 from torchhdr.trees.readers import read_forest
 from torchhdr.trees.soft import SoftTrees
@@ -219,20 +221,28 @@ class ForestMLP(Ensemble):
     def _activations_per_row(self) -> int:
         return self.trees.bias.numel()
 
+    def _read_rows(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the inputs of the trees and of the head, with rows last."""
+        fused = self.trees.fused and x.dtype == torch.float32 and not torch.is_grad_enabled()
+        if fused and self.numbers is not None and can_run_compiled(x):
+            return read_rows(x, self.scaler, self.codes, self.inputs, self.numbers)
+        scaled = self.scaler(x)
+        inputs = self.inputs(x, scaled)
+        if self.numbers is not None:
+            inputs = self.numbers(x.index_select(-1, self.inputs.numeric), inputs)
+        return self._for_trees(x, scaled).mT, inputs.mT
+
     def _score(self, x: Tensor) -> Tensor:
         rate = self.dropout if self.training else 0.0
         x = self.codes.mark_missing(x.to(self.leaf_weight.dtype))
         x = x if self.holes is None else self.holes(x)
-        scaled = self.scaler(x)
-        leaves = self.trees(self._for_trees(x, scaled).mT, 1 - (1 - rate) ** 3)
+        columns, inputs = self._read_rows(x)
+        leaves = self.trees(columns, 1 - (1 - rate) ** 3)
         leaves = leaves.view(self.n_members, self.leaf_weight.shape[-1], x.shape[1])
         from_leaves, readout = _multiply(self.leaf_weight, leaves).split(
             [self.hidden_weight.shape[1], self.output_weight.shape[1]], 1
         )
-        inputs = self.inputs(x, scaled)
-        if self.numbers is not None:
-            inputs = self.numbers(x.index_select(-1, self.inputs.numeric), inputs)
-        inputs = inputs.mT.expand(self.n_members, -1, -1)
+        inputs = inputs.expand(self.n_members, -1, -1)
         hidden = from_leaves + _multiply(self.input_weight, inputs, self.input_bias)
         hidden = dropout(functional.silu(hidden), rate)
         hidden = _multiply(self.hidden_weight, hidden, self.hidden_bias)

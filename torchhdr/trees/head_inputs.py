@@ -10,7 +10,7 @@ from torchhdr.core.fitted import FittedModule, FixedDtypeModule
 from torchhdr.core.scaling import common_levels, observed_moments
 
 _MAX_INDICATED_LEVELS = 64  # rarer levels reach a network through its trees alone
-_SOFT_LIMIT = 3.0  # in standard deviations
+SOFT_LIMIT = 3.0  # in standard deviations
 
 
 class DenseInputs(FixedDtypeModule):
@@ -86,6 +86,6 @@ class StressedNumbers(FittedModule):
     def forward(self, numbers: Tensor, inputs: Tensor) -> Tensor:
         """Extend what :class:`DenseInputs` gave for rows with these numbers."""
         spread = (torch.where(numbers.isnan(), self.mean, numbers) - self.mean) / self.scale
-        soft = _SOFT_LIMIT * torch.tanh(spread / _SOFT_LIMIT)
+        soft = SOFT_LIMIT * torch.tanh(spread / SOFT_LIMIT)
         scaled, indicators = inputs.mT.tensor_split([len(self.mean)], -2)
         return torch.cat([self.gain * soft.mT, self.gain * scaled, indicators], -2).mT

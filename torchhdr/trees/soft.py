@@ -110,14 +110,14 @@ class SoftTrees(FittedModule):
         columns = columns.to(self.centre.dtype).clamp(-largest, largest)
         mask = DropoutMask.draw(self.bias.numel(), columns.shape[-1], dropout, columns)
         slope = self.sharpness * self.stretch.exp()
-        weight, bias = self.leaf_sharpness * self.weight, self.leaf_sharpness * self.bias
+        weight, bias = self.weight, self.bias
         if self.fused and can_run_compiled(columns) and soft_cpu.suits(weight):
             slot_route = slope.new_empty(0) if self.slot_route is None else self.slot_route
             trained = (slope, self.shift, self.missing_route, slot_route, weight, bias)
-            fixed = (self.feature, self.set_start, self.centre)
+            fixed = (self.feature, self.set_start, self.centre, self.leaf_sharpness.view(1))
             return soft_cpu.leaves(columns, trained, fixed, mask)
-        splits = self._split_arguments(columns, slope).tanh()
-        return mask.apply(torch.baddbmm(2 * bias[..., None], 2 * weight, splits).sigmoid())
+        splits, gain = self._split_arguments(columns, slope).tanh(), 2 * self.leaf_sharpness
+        return mask.apply(torch.baddbmm(gain * bias[..., None], gain * weight, splits).sigmoid())
 
     def _split_arguments(self, columns: Tensor, slope: Tensor) -> Tensor:
         n_inputs, n_features, n_rows = columns.shape

@@ -35,17 +35,25 @@ def leaves(
     columns: Tensor, trained: tuple[Tensor, ...], fixed: tuple[Tensor, ...], mask: DropoutMask
 ) -> Tensor:
     """Compute what :meth:`SoftTrees.forward` does, from the tensors that it names."""
-    output: Tensor = _Leaves.apply(fixed, mask, columns.contiguous(), *trained)
+    inputs = (columns.contiguous(), *trained)
+    if not torch.is_grad_enabled():
+        return _forward(fixed, mask, inputs)
+    output: Tensor = _Leaves.apply(fixed, mask, *inputs)
+    return output
+
+
+def _forward(fixed: tuple[Tensor, ...], mask: DropoutMask, inputs: tuple[Tensor, ...]) -> Tensor:
+    columns, bias = inputs[0], inputs[-1]
+    output = bias.new_empty(*bias.shape, columns.shape[-1])
+    arguments = (*inputs, *fixed, output, mask.strip, mask.start)
+    run_in_parts(_forward_part, _forward_parts, count_parts(), *arguments)
     return output
 
 
 class _Leaves(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fixed: tuple[Tensor, ...], mask: DropoutMask, *inputs: Tensor) -> Tensor:
-        columns, bias = inputs[0], inputs[-1]
-        output = bias.new_empty(*bias.shape, columns.shape[-1])
-        arguments = (*inputs, *fixed, output, mask.strip, mask.start)
-        run_in_parts(_forward_part, _forward_parts, count_parts(), *arguments)
+        output = _forward(fixed, mask, inputs)
         ctx.save_for_backward(*inputs, *fixed, output)
         ctx.n_inputs, ctx.kept_share = len(inputs), np.float32(1 - mask.rate)
         return output
@@ -69,7 +77,8 @@ class _Leaves(torch.autograd.Function):
 
 
 @kernel
-def _tanh(x: Any) -> Any:
+def tanh(x: Any) -> Any:
+    """Give tanh of a float32, in a form that vectorizes."""
     # Written as choices, which pass a NaN on where min and max would hide it.
     x = _TANH_LIMIT if x > _TANH_LIMIT else x
     x = -_TANH_LIMIT if x < -_TANH_LIMIT else x
@@ -82,7 +91,7 @@ def _tanh(x: Any) -> Any:
 
 @kernel
 def _leaf(x: Any) -> Any:
-    return _HALF * (_ONE + _tanh(x))
+    return _HALF * (_ONE + tanh(x))
 
 
 @kernel
@@ -96,7 +105,7 @@ def _compute_splits(tree: int, arrays: tuple[Any, ...], splits: np.ndarray) -> N
             a, t, b = slope[tree, unit], centre[tree, unit], shift[tree, unit]
             for row in range(splits.shape[1]):
                 value = table[column, row]
-                splits[unit, row] = _tanh(if_missing if np.isnan(value) else a * (value - t) + b)
+                splits[unit, row] = tanh(if_missing if np.isnan(value) else a * (value - t) + b)
         else:
             for row in range(splits.shape[1]):
                 value = table[column, row]
@@ -104,7 +113,7 @@ def _compute_splits(tree: int, arrays: tuple[Any, ...], splits: np.ndarray) -> N
                     if_missing if np.isnan(value) else slot_route[np.uint32(start + int(value))]
                 )
             for row in range(splits.shape[1]):
-                splits[unit, row] = _tanh(splits[unit, row])
+                splits[unit, row] = tanh(splits[unit, row])
 
 
 @kernel
@@ -140,7 +149,7 @@ def _correlate(vector: np.ndarray, units: np.ndarray, result: np.ndarray) -> Non
 @kernel
 def _forward_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
     weight, bias = arrays[5:7]
-    output, strip, window_start = arrays[10:]
+    sharpness, (output, strip, window_start) = arrays[10][0], arrays[11:]
     n_trees, n_units, n_rows = output.shape
     splits, total = np.empty((n_units, n_rows), np.float32), np.empty(n_rows, np.float32)
     by_leaf = np.empty(n_units, np.float32)
@@ -150,20 +159,20 @@ def _forward_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
             _correlate(splits.reshape(n_units), weight[tree], by_leaf)
             for leaf in range(n_units):
                 kept = strip[window_start[tree * n_units + leaf]]
-                output[tree, leaf, 0] = kept * _leaf(by_leaf[leaf] + bias[tree, leaf])
+                output[tree, leaf, 0] = kept * _leaf(sharpness * (by_leaf[leaf] + bias[tree, leaf]))
             continue
         for leaf in range(n_units):
             _multiply(weight[tree, leaf], splits, total)
             window, b = strip[window_start[tree * n_units + leaf] :], bias[tree, leaf]
             for row in range(n_rows):
-                output[tree, leaf, row] = window[row] * _leaf(total[row] + b)
+                output[tree, leaf, row] = window[row] * _leaf(sharpness * (total[row] + b))
 
 
 @kernel
 def _backward_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
     columns, slope, _, _, _, weight, _, feature, set_start, centre = arrays[:10]
-    output, output_grad, kept_share, columns_grad = arrays[10:14]
-    slope_grad, shift_grad, missing_grad, slot_grad, weight_grad, bias_grad = arrays[14:]
+    gain, (output, output_grad, kept_share, columns_grad) = _TWO * arrays[10][0], arrays[11:15]
+    slope_grad, shift_grad, missing_grad, slot_grad, weight_grad, bias_grad = arrays[15:]
     n_trees, n_units, n_rows = output.shape
     splits = np.empty((n_units, n_rows), np.float32)
     leaf_grad, grad = np.empty_like(splits), np.empty(n_rows, np.float32)
@@ -175,7 +184,7 @@ def _backward_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
             for row in range(n_rows):
                 # This is 0 for a dropped leaf, so the mask is not needed again.
                 value = output[tree, leaf, row]
-                step = output_grad[tree, leaf, row] * _TWO * value * (_ONE - kept_share * value)
+                step = output_grad[tree, leaf, row] * gain * value * (_ONE - kept_share * value)
                 leaf_grad[leaf, row] = step
                 total += step
             bias_grad[tree, leaf] = total
