@@ -232,3 +232,20 @@ def test_a_copy_drops_the_spare_room_and_learns_the_same():
     for model in (forest, twin):
         model.learn(X + 0.1, LABELS)
     assert_array_equal(twin.predict(X), forest.predict(X))
+
+
+@pytest.mark.parametrize("max_megabytes", [0.01, 10])
+@pytest.mark.parametrize("order", ["random", "sorted"])
+def test_a_batch_grows_the_trees_of_single_rows_up_to_the_cap(order, max_megabytes):
+    rows = np.arange(400) if order == "random" else X[:, 0].argsort()
+    x, y = np.vstack([X.min(0), X.max(0), X[rows]]), np.append([0, 1], LABELS[rows])
+    whole, single = (
+        AggregatedMondrianForest(4, 3, dirichlet=0.1, n_trees=2, max_megabytes=max_megabytes)
+        for _ in range(2)
+    )
+    whole.learn(x, y)
+    for row in range(len(x)):
+        single.learn(x[[row]], y[[row]])
+    assert_array_equal(whole.n_nodes, single.n_nodes)
+    queries = np.where(X > 1, np.nan, X + 0.1)
+    assert_array_equal(whole.predict(queries), np.vstack([single.predict([q]) for q in queries]))

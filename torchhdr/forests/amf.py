@@ -118,7 +118,7 @@ class AggregatedMondrianForest:
         self._reserve(int(self.n_nodes.max()) + 2 * len(x))
         if self.dirichlet:
             label, y = y[:, 0].astype(np.int64), np.empty((len(x), 0))
-            rate = np.full((len(x), 1), float(self.step))
+            rate = np.full((1, 1), float(self.step))
             first_loss = np.full(len(x), self.step * np.log(self.n_outputs))
         else:
             errors, variance = self._running_variance(y)

@@ -10,14 +10,14 @@ import numba
 import numpy as np
 
 from torchhdr.core.compiled import kernel, parallel_kernel
-from torchhdr.forests.draws import choose, uniform
+from torchhdr.forests.draws import choose, stream_for, uniform
 
 # The columns of a node's record: when it is cut, its rows, and its two log weights.
 TIME, COUNT, OWN_WEIGHT, TREE_WEIGHT = range(4)
 _LOG_2 = float(np.log(2))
 _NEGLIGIBLE = 1e-18  # a share of a prediction that rounding would lose
 _DECISIVE = float(-np.log(_NEGLIGIBLE))
-_ROWS_PER_BLOCK = 64  # they go down a tree together, so that their memory reads overlap
+_MAX_GROUPS = 33  # enough for 2^32 rows
 # A cell of one class is left uncut only while it is not large. One that was left so, and then
 # draws a crowd, is reopened.
 _LARGE_SHARE, _LARGE_COUNT, _CROWD = 1 / 32, 3.0, 64.0
@@ -26,39 +26,55 @@ _LARGE_SHARE, _LARGE_COUNT, _CROWD = 1 / 32, 3.0, 64.0
 @kernel
 def learn_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
     """Teach every row, in order, to some of the trees."""
-    left, feature, threshold, share, record, sums, box, n_nodes, streams = arrays[:9]
+    left, feature, threshold, share, record, sums, box, n_nodes, streams, x = arrays[:10]
+    order, spare = np.empty(len(x), np.uint32), np.empty(len(x), np.uint32)
     for tree in range(part, len(left), n_parts):
-        stream = streams[tree].copy()  # the trees' streams share a cache line
         splits = left[tree], feature[tree], threshold[tree]
         nodes = (*splits, share[tree], record[tree], sums[tree], box[tree])
-        n_nodes[tree] = _learn_tree(nodes, n_nodes[tree], stream, arrays[9:])
-        streams[tree, 0] = stream[0]
+        n_earlier, first = int(record[tree, 0, COUNT]), 0
+        while first < len(x):
+            # A row makes at most one cut, so no subtree can take the room of an earlier row.
+            room = (left.shape[1] - n_nodes[tree]) // 2
+            last = min(first + room, len(x)) if room else len(x)
+            for row in range(first, last):
+                order[row] = row
+            queue = order[first:last], spare, n_earlier, streams[tree, 0]
+            n_nodes[tree], first = _learn_tree(nodes, n_nodes[tree], queue, arrays[9:]), last
 
 
 @kernel
-def _learn_tree(nodes: tuple[Any, ...], size: int, stream: Any, rows: tuple[Any, ...]) -> int:
-    """Teach the rows to a tree of ``size`` nodes, and give its new size.
+def _learn_tree(nodes: tuple[Any, ...], size: int, queue: Any, rows: tuple[Any, ...]) -> int:
+    """Teach the queued rows to a tree of ``size`` nodes, and give its new size.
 
+    A node meets all its rows before its children do, so that it is read from memory once, and
+    weighed once. The result is that of sending the rows down one at a time.
     Rows have a ``label``, or else targets ``y``; the other of the two is empty.
     """
     left, feature, threshold, share, record, sums, box = nodes
+    order, spare, n_earlier, seed = queue
     x, label, y, axis_weight, rate, first_loss, dirichlet, split_pure = rows
-    n_features, classify = x.shape[1], len(label) > 0
-    path, excess = np.empty(len(left), np.uint32), np.empty(n_features)
-    for row in range(len(x)):
-        # Unsigned indices spare a test for negatives at each access.
-        node, depth, born = np.uint32(0), 0, 0.0
-        large = 0.0 if split_pure else max(_LARGE_SHARE * record[0, COUNT], _LARGE_COUNT)
-        crowd = min(2 * large, _CROWD)
-        while True:
-            count = record[node, COUNT]
-            same = sums[node, label[row]] if classify else 0.0
+    n_features, classify, has_room = x.shape[1], len(label) > 0, size + 2 <= len(left)
+    excess, stream = np.empty(n_features), np.empty(1, np.int64)
+    # A node's rows are order[start:stop], and it was born at that time. With none, it is weighed.
+    pending = [(0, 0, len(order), 0.0)]
+    while pending:
+        place, start, stop, born = pending.pop()
+        node, n_left, n_right = np.uint32(place), 0, 0  # unsigned spares a test for negatives
+        if start == stop:
+            child, own = np.uint32(left[node]), record[node, OWN_WEIGHT]
+            below = record[child, TREE_WEIGHT] + record[child + 1, TREE_WEIGHT]
+            record[node, TREE_WEIGHT], share[node] = _mix(own, below)
+            continue
+        for position in range(start, stop):
+            row, count = order[np.uint32(position)], record[node, COUNT]
+            same = sums[node, np.uint32(label[row])] if classify else 0.0
             n_outside = 0
             for axis in range(n_features):
                 value = x[row, axis]
                 n_outside += (value < box[node, 0, axis]) | (value > box[node, 1, axis])
-            may_cut = size + 2 <= len(left) and (same < count or count >= large)
-            if may_cut and not n_outside and left[node] == 0 and count > crowd:
+            large = 0.0 if split_pure else max(_LARGE_SHARE * (n_earlier + row), _LARGE_COUNT)
+            may_cut = has_room and (same < count or count >= large)
+            if may_cut and not n_outside and left[node] == 0 and count > min(2 * large, _CROWD):
                 # Cuts fall only outside a box, and the rows in this one are no longer known.
                 # Its centre stands for them, or nothing inside it could ever be told apart.
                 for axis in range(n_features):
@@ -77,8 +93,13 @@ def _learn_tree(nodes: tuple[Any, ...], size: int, stream: Any, rows: tuple[Any,
                         gap = max(box[node, 0, axis] - value, value - box[node, 1, axis], 0.0)
                         excess[axis] = gap * axis_weight[axis]
                         distance += excess[axis]
+                    # Counts fall along a path, so these two name the visit in any order of work.
+                    stream[0] = stream_for(seed, n_earlier + row, int(count))
                     time = born - np.log(uniform(stream)) / distance
                     if time < record[node, TIME]:
+                        if n_left + n_right:  # earlier rows must first go down the tree as it is
+                            pending.append((place, position, stop, born))
+                            break
                         axis = choose(stream, excess, distance)
                         _insert_cut(nodes, node, size, axis, x[row, axis], uniform(stream))
                         record[node, TIME] = time
@@ -92,8 +113,8 @@ def _learn_tree(nodes: tuple[Any, ...], size: int, stream: Any, rows: tuple[Any,
             if classify:
                 if count:
                     odds = (count + dirichlet * sums.shape[1]) / (same + dirichlet)
-                    loss = rate[row, 0] * np.log(odds)
-                sums[node, label[row]] += 1
+                    loss = rate[0, 0] * np.log(odds)
+                sums[node, np.uint32(label[row])] += 1
             for target in range(y.shape[1]):
                 if count:
                     loss += rate[row, target] * (y[row, target] - sums[node, target] / count) ** 2
@@ -102,23 +123,33 @@ def _learn_tree(nodes: tuple[Any, ...], size: int, stream: Any, rows: tuple[Any,
             record[node, COUNT] += 1
 
             if left[node] == 0:
-                break
-            path[depth], born = node, record[node, TIME]
-            depth += 1
-            node = np.uint32(left[node] + (x[row, np.uint32(feature[node])] > threshold[node]))
+                record[node, TREE_WEIGHT], share[node] = record[node, OWN_WEIGHT], 1.0
+                continue
+            # Writing to both sides leaves no branch to mispredict.
+            right = x[row, np.uint32(feature[node])] > threshold[node]
+            order[np.uint32(start + n_left)] = spare[np.uint32(n_right)] = row
+            n_left, n_right = n_left + (not right), n_right + right
 
-        record[node, TREE_WEIGHT], share[node] = record[node, OWN_WEIGHT], 1.0
-        for step in range(depth - 1, -1, -1):
-            node = path[step]
-            child, stop = np.uint32(left[node]), record[node, OWN_WEIGHT]
-            go_on = record[child, TREE_WEIGHT] + record[child + 1, TREE_WEIGHT]
-            odds, total = 0.0, max(stop, go_on) - _LOG_2
-            if abs(stop - go_on) < _DECISIVE:
-                odds = np.exp(-abs(stop - go_on))
-                total += np.log(1 + odds)
-            record[node, TREE_WEIGHT] = total
-            share[node] = (1.0 if stop > go_on else odds) / (1 + odds)
+        middle, time = start + n_left, record[node, TIME]
+        for i in range(n_right):
+            order[middle + i] = spare[i]
+        if n_left + n_right:
+            pending.append((place, 0, 0, born))
+        if n_left:
+            pending.append((np.int64(left[node]), start, middle, time))
+        if n_right:
+            pending.append((left[node] + 1, middle, middle + n_right, time))
     return size
+
+
+@kernel
+def _mix(own: float, below: float) -> tuple[float, float]:
+    """Give the log of the mean of two weights, from their logs, and the first one's share."""
+    odds, total = 0.0, max(own, below) - _LOG_2
+    if abs(own - below) < _DECISIVE:
+        odds = np.exp(-abs(own - below))
+        total += np.log(1 + odds)
+    return total, (1.0 if own > below else odds) / (1 + odds)
 
 
 @kernel
@@ -162,31 +193,46 @@ def predict_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
 
 @kernel
 def _predict_tree(nodes: tuple[Any, ...], x: np.ndarray, dirichlet: float, out: np.ndarray) -> None:
+    """Send rows down in groups, so that a node is read, and its forecast added, once for all."""
     left, feature, threshold, share, record, sums = nodes
-    width = out.shape[1]
-    rows, places = np.empty(_ROWS_PER_BLOCK, np.uint64), np.empty(_ROWS_PER_BLOCK, np.uint32)
-    remaining = np.empty(_ROWS_PER_BLOCK)
-    for start in range(0, len(x), _ROWS_PER_BLOCK):
-        n_moving = min(_ROWS_PER_BLOCK, len(x) - start)
-        for slot in range(n_moving):
-            rows[slot], places[slot], remaining[slot] = start + slot, 0, 1.0
-        while n_moving:
-            kept = 0
-            for slot in range(n_moving):
-                row, node = rows[slot], places[slot]
-                taken = remaining[slot] * share[node]
-                if taken > _NEGLIGIBLE:
-                    scale = taken / (record[node, COUNT] + dirichlet * width)
-                    for output in range(width):
-                        out[row, output] += scale * (sums[node, output] + dirichlet)
-                child, value = left[node], x[row, np.uint32(feature[node])]
-                right = value > threshold[node]
-                if np.isnan(value) and child:
-                    right = record[child + 1, COUNT] > record[child, COUNT]
-                rest = remaining[slot] - taken
-                rows[kept], places[kept], remaining[kept] = row, child + right, rest
-                kept += (child != 0) & (rest > _NEGLIGIBLE)
-            n_moving = kept
+    width, order = out.shape[1], np.arange(len(x)).astype(np.uint32)
+    # A stack of groups: a node, its rows as a range of the order, and the mixture above it.
+    places = np.zeros((_MAX_GROUPS, 3), np.int64)
+    mixture, remaining = np.zeros((_MAX_GROUPS, width)), np.ones(_MAX_GROUPS)
+    places[0, 2], top = len(x), 0
+    while top >= 0:
+        node, start, stop = np.uint32(places[top, 0]), places[top, 1], places[top, 2]
+        taken, child = remaining[top] * share[node], left[node]
+        if taken > _NEGLIGIBLE:
+            scale = taken / (record[node, COUNT] + dirichlet * width)
+            for output in range(width):
+                mixture[top, output] += scale * (sums[node, output] + dirichlet)
+        remaining[top] -= taken
+        if child == 0 or not remaining[top] > _NEGLIGIBLE:
+            for position in range(start, stop):
+                for output in range(width):
+                    out[order[position], output] += mixture[top, output]
+            top -= 1
+            continue
+        middle, axis, cut = start, np.uint32(feature[node]), threshold[node]
+        for position in range(start, stop):
+            row = order[np.uint32(position)]
+            goes_left = x[row, axis] <= cut
+            if np.isnan(x[row, axis]):
+                goes_left = record[child + 1, COUNT] <= record[child, COUNT]
+            order[np.uint32(position)], order[np.uint32(middle)] = order[np.uint32(middle)], row
+            middle += goes_left
+        # The smaller group goes on top, so each is at most half of the one beneath.
+        small, large = (np.int64(child), start, middle), (child + 1, middle, stop)
+        if middle - start > stop - middle:
+            small, large = large, small
+        places[top, 0], places[top, 1], places[top, 2] = large
+        if small[1] < small[2]:
+            top += 1
+            places[top, 0], places[top, 1], places[top, 2] = small
+            remaining[top] = remaining[top - 1]
+            for output in range(width):
+                mixture[top, output] = mixture[top - 1, output]
 
 
 @parallel_kernel

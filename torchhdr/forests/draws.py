@@ -11,6 +11,13 @@ def make_streams(seed: int, n_trees: int) -> np.ndarray:
 
 
 @kernel
+def stream_for(seed: int, first: int, second: int) -> np.int64:
+    """Give the state of a stream that belongs to this pair of numbers, whenever it is drawn."""
+    bits = np.uint64(seed) + np.uint64(first) * np.uint64(0xD1B54A32D192ED03)
+    return np.int64(bits + np.uint64(second) * np.uint64(0xAEF17502108EF2D9))
+
+
+@kernel
 def uniform(stream: np.ndarray) -> float:
     """Draw from the open interval (0, 1), by SplitMix64."""
     bits = np.uint64(stream[0]) + np.uint64(0x9E3779B97F4A7C15)
