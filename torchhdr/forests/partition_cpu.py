@@ -34,7 +34,8 @@ def grow_tree(
     parent, feature = np.empty(capacity, np.int32), np.empty(capacity, np.int32)
     threshold, birth = np.empty(capacity), np.empty(capacity)
     children, sums = np.empty((capacity, 2), np.int32), np.empty((capacity, weighted.shape[1]))
-    order, scratch = np.arange(len(x)), np.empty((3, x.shape[1]))
+    order, scratch = np.arange(len(x)).astype(np.uint32), np.empty((3, x.shape[1]))
+    spare = np.empty_like(order)
     n_cached = _CACHED_VALUES // (x.shape[1] + weighted.shape[1])
     n_cached = n_cached if _FEWEST_COPIED <= n_cached < len(x) else 0
     x_copy, weighted_copy = x[:n_cached].copy(), weighted[:n_cached].copy()
@@ -67,7 +68,7 @@ def grow_tree(
         for side in range(2):
             child = n_nodes + side
             children[node, side], parent[child], birth[child] = child, node, birth[node] + wait
-        middle = start + _move_left(cell_x, rows, axis, cut)
+        middle = start + _move_left(cell_x, rows, spare, axis, cut)
         pending.append((n_nodes, start, middle, copied))
         pending.append((n_nodes + 1, middle, stop, copied))
         n_nodes += 2
@@ -107,12 +108,14 @@ def _add_rows(weighted: np.ndarray, rows: np.ndarray, sums: np.ndarray, leaf: in
 
 
 @kernel
-def _move_left(x: np.ndarray, rows: np.ndarray, axis: int, cut: float) -> int:
+def _move_left(x: np.ndarray, rows: np.ndarray, spare: np.ndarray, axis: int, cut: float) -> int:
+    """Keep each side in order, so that a large cell's rows are read forwards through memory."""
     n_left = 0
     for i in range(len(rows)):
-        row = rows[i]
-        rows[i], rows[n_left] = rows[n_left], row
+        rows[np.uint64(n_left)] = spare[np.uint64(i - n_left)] = row = rows[i]
         n_left += x[row, axis] <= cut
+    for i in range(len(rows) - n_left):
+        rows[n_left + i] = spare[i]
     return n_left
 
 
