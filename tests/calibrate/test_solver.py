@@ -137,3 +137,14 @@ def test_with_many_rows_the_certificate_needs_no_pass_over_them(n_classes, monke
     monkeypatch.delattr(solver, "minimize")
     result = smp_predict(x, labels, queries)
     assert (result.solution.exp() - exact).abs().max() <= result.gap <= 1e-4
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.parametrize("tolerance", [1e-2, 1e-4])
+def test_certificate_of_lopsided_queries_bounds_their_error(n_classes, tolerance):
+    x, labels, queries = problem(2000, 3, n_classes, signal=2, n_queries=60)
+    exact = smp_predict(x, labels, queries, tolerance=1e-12).solution
+    result = smp_predict(x, labels, queries, tolerance=tolerance)
+    assert result.converged.all()
+    assert ((result.solution.exp() - exact.exp()).abs().amax(1) <= result.gap + 1e-12).all()
+    assert_close(result.solution, exact, rtol=0, atol=200 * tolerance)

@@ -144,26 +144,32 @@ class SMPHead(FixedDtypeModule, StatefulModule):
     def _choose_penalty(
         self, loss: RidgeLoss, virtual_weight: float, learns_base_rate: bool
     ) -> tuple[RidgeLoss, RidgeFit]:
-        squares = loss.features.square()
+        squares = torch.linalg.vector_norm(loss.features, dim=1).square()
         if self.penalty != "loo":
-            largest = float(squares.sum(1).max())
+            largest = float(squares.max())
             loss = loss.with_penalty(2 * largest if self.penalty == "theory" else self.penalty)
             return loss, fit_ridge(loss)
+        unit, ones = float(squares.mean()) / loss.features.shape[1], loss.features[:, -1]
         # Weaker penalties are slower to fit, so the search ends once they have stopped helping.
-        best_score, start, n_failures = torch.inf, None, 0
+        best_score, n_failures = torch.inf, 0
+        start = squares.new_zeros(loss.n_scores, loss.features.shape[1])
         for multiple in _CANDIDATES:
-            candidate = loss.with_penalty(multiple * float(squares.mean()))
+            candidate = loss.with_penalty(multiple * unit)
             if learns_base_rate:  # which no penalty should pull towards even
-                ones = loss.features[:, -1:] * candidate.penalty.clamp(min=1).sqrt()
-                candidate = replace(candidate, features=torch.cat([loss.features[:, :-1], ones], 1))
-            fit = fit_ridge(candidate, start)
-            score, start = leave_one_out_loss(candidate, fit, virtual_weight), fit.coefficients
+                height = candidate.penalty.clamp(min=1).sqrt()
+                start[:, -1] *= ones[0] / height
+                ones.fill_(height)
+            fit = fit_ridge(candidate, start.flatten())
+            score = leave_one_out_loss(candidate, fit, virtual_weight)
+            start = fit.coefficients.view_as(start).clone()
             n_failures = 0 if score < best_score + _MIN_GAIN else n_failures + 1
             if score < best_score:
-                best, best_score = (candidate, fit), score
+                best, best_fit, best_score = candidate.penalty, fit, score
             if n_failures == 2:
                 break
-        return best
+        if learns_base_rate:
+            ones.fill_(best.clamp(min=1).sqrt())
+        return loss.with_penalty(best), best_fit
 
     def solve(self, features: Tensor, logits: Tensor | None = None) -> Solution:
         """Give float64 log-probabilities, with a proven bound on each row's error."""

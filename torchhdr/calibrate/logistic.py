@@ -21,9 +21,15 @@ PLAIN_PENALTY = 1e-6
 MAX_PARAMETERS = 8192
 MAX_CLASSES = 100  # a query costs their fourth power
 NUMBERS_PER_CHUNK = 2**22
+_CPU_ROWS = 2**14
 
 FIT_TOLERANCE = 1e-8
 _JITTER = 1e-13  # of the diagonal; it covers rounding where features are collinear
+
+
+def _most_rows(like: Tensor) -> int:
+    # More would leave a CPU's cache, and save nothing on the cost of calls.
+    return _CPU_ROWS if like.is_cpu else NUMBERS_PER_CHUNK
 
 
 def partition(scores: Tensor, dim: int = -1) -> tuple[Tensor, Tensor]:
@@ -113,7 +119,8 @@ class RidgeLoss:
         (n_rows, n_features), n_scores = self.features.shape, self.n_scores
         probability, codes = self.partition(point)[1].mT, identity(n_scores, point)
         total = point.new_zeros(len(point), self.n_parameters, self.n_parameters)
-        for first in range(0, n_rows, size := max(256, NUMBERS_PER_CHUNK // point.numel())):
+        size = min(max(256, NUMBERS_PER_CHUNK // point.numel()), _most_rows(point))
+        for first in range(0, n_rows, size):
             rows = slice(first, first + size)
             for score in range(n_scores):
                 # Only the blocks on and below the diagonal are computed.
@@ -191,7 +198,8 @@ class RidgeFit(NamedTuple):
 
     def rows_per_chunk(self, n_scores: int) -> int:
         """Say how many rows' responses, and their labels' small systems, fit in memory."""
-        return max(1, NUMBERS_PER_CHUNK // (n_scores * (len(self.coefficients) + n_scores**2)))
+        size = NUMBERS_PER_CHUNK // (n_scores * (len(self.coefficients) + n_scores**2))
+        return min(max(1, size), _most_rows(self.coefficients))
 
 
 def fit_ridge(loss: RidgeLoss, start: Tensor | None = None) -> RidgeFit:

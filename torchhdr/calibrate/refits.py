@@ -17,6 +17,7 @@ from torchhdr.calibrate.logistic import (
 )
 from torchhdr.calibrate.minimize import dot
 
+_LEAST_SLOPE = 0.02  # so that the logarithm of a tiny probability stays accurate too
 _CG_TOLERANCE = 1e-20  # of the squared residual, in the preconditioner's norm
 
 
@@ -82,14 +83,21 @@ class Refits:
         distance = gradient.norm(dim=1) / self.loss.penalty
         return self._bound(point, _norm(gradient, self.fit.inverse_hessian), distance)
 
-    def gap_unseen(self, point: Tensor) -> Tensor:
-        """Bound it without a pass over the rows. With many rows, this is enough."""
+    def gap_unseen(self, point: Tensor, tolerance: float) -> Tensor:
+        """Bound it without a pass over the rows, for whole queries. With many, this is enough."""
         move = point - self.fit.coefficients
         own = self.weight * self._pull_back(self._virtual_row(point)[1] - self.codes)
         modelled = _norm(move @ self.fit.hessian + own, self.fit.inverse_hessian)
         swing = self.row_reach * _norm(move, self.fit.hessian)
         decrement = modelled + (swing.expm1() - swing) / self.row_reach + FIT_TOLERANCE
-        return self._bound(point, decrement, torch.full_like(decrement, torch.inf))
+        gap = self._bound(point, decrement, torch.full_like(decrement, torch.inf))
+        n_labels = max(2, self.loss.n_scores)
+        # Those bounds are for even odds. Far queries have the widest, and the least even odds.
+        widest = gap.view(-1, n_labels).amax(1)
+        likeliest = self.score(point).view(-1, n_labels).softmax(1).amax(1).clamp(min=0.5)
+        slope = 4 * likeliest * (1 - likeliest) * torch.exp(4 * widest)
+        whole = (widest * slope.clamp(min=_LEAST_SLOPE)).repeat_interleave(n_labels)
+        return torch.where(whole <= tolerance, whole.minimum(gap), gap)
 
     def _bound(self, point: Tensor, decrement: Tensor, distance: Tensor) -> Tensor:
         """Give half of a bound on the error in each pair's score.

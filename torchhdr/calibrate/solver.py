@@ -193,7 +193,7 @@ class _ExactScores(torch.autograd.Function):
         tolerance = predictor.tolerance
         scores, gaps, n_iterations, ctx.minima = [], [], 0, []
         for pairs, start in predictor.refits(*inputs[:2]):
-            minima, gap = start.clone(), pairs.gap_unseen(start)
+            minima, gap = start.clone(), pairs.gap_unseen(start, tolerance)
             unproven = (gap > tolerance).nonzero().flatten()
             for rest in filter(len, unproven.split(predictor.pairs_per_pass)):
                 minima[rest], _, gap[rest], n_steps = minimize(
