@@ -127,3 +127,15 @@ def test_an_empty_batch_has_no_spikes():
 def test_bad_input_is_named(y, options, message):
     with pytest.raises(ValueError, match=message):
         beurling_lasso(y, **options)
+
+
+def test_a_batch_solved_in_parts_gives_each_signal_its_own_answer(monkeypatch):
+    positions = (
+        torch.tensor([[0.1, 0.4, 0.8]], dtype=torch.float64) + 0.01 * torch.arange(5)[:, None]
+    )
+    y = fourier_coefficients(positions, torch.ones(5, 3).tril(), 15)
+    whole = beurling_lasso(y)
+    monkeypatch.setattr("torchhdr.sparse.spikes.rows_in_cache", lambda _: 2)
+    parts = beurling_lasso(y)
+    assert_close(parts.solution.positions, positions.tril())
+    assert_close(parts.solution, whole.solution, atol=1e-6, rtol=0)

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from torchhdr.core.checks import check_counts, check_positive
+from torchhdr.core.chunks import rows_in_cache
 from torchhdr.core.solution import Solution
 from torchhdr.sparse.checks import check_numbers, common_dtype, judge_gaps
 from torchhdr.sparse.operators import inner, length, nonzero
@@ -26,7 +28,7 @@ _PATIENCE = 3  # iterations that barely lower the objective, as around spikes to
 _EASY_ITERATIONS, _TIGHTER = 2, 1e-5
 _CROWDED = 1.5  # a distance between spikes, in units of 1 / n
 _REMEDY = "Raise max_iterations; or if spikes are closer than 1 / n, tolerance or penalty."
-_HANKEL_ROWS, _HANKEL_BATCH = 257, 32  # at most, which bounds time and memory
+_HANKEL_ROWS, _HANKEL_CELLS = 257, 2**19  # at most, which bounds time and memory
 
 
 class Spikes(NamedTuple):
@@ -104,10 +106,18 @@ def beurling_lasso(
     fit = Fit(rows, chosen, _NOISE_FLOOR)
     last_fit = Fit(rows, torch.zeros_like(chosen), floor=1.0) if refit else fit
     with torch.inference_mode():  # which, unlike no_grad, also quickens small operations
-        measure, gap, n_iterations = _frank_wolfe(fit, tolerance, max_iterations)
-        if refit:
-            measure = _refit(last_fit, measure, tolerance * _NOISE_FLOOR)
-    measure, gap = measure.clone(), gap.clone()
+        parts = [
+            _solve(
+                fit.select(part),
+                last_fit.select(part) if refit else None,
+                tolerance,
+                max_iterations,
+            )
+            for part in torch.arange(len(rows), device=rows.device).split(rows_in_cache(rows))
+        ]
+    measures, gaps, iterations = zip(*parts, strict=True)
+    width, gap, n_iterations = max(m.shape[-1] for m in measures), torch.cat(gaps), max(iterations)
+    measure = torch.cat([functional.pad(m, (0, width - m.shape[-1])) for m in measures])
     if rows.requires_grad and measure.numel():
         # A Newton step from the optimum is nothing, but its derivative is the solution's.
         step = last_fit.newton_step(measure, last_fit.evaluate(measure))[0]
@@ -122,6 +132,15 @@ def beurling_lasso(
     gap = gap.view(batch)
     converged = judge_gaps(gap, tolerance, _REMEDY, stacklevel=2)
     return Solution(spikes, converged, gap.to(dtype), n_iterations)
+
+
+def _solve(
+    fit: Fit, refit: Fit | None, tolerance: float, max_iterations: int
+) -> tuple[Tensor, Tensor, int]:
+    measure, gap, n_iterations = _frank_wolfe(fit, tolerance, max_iterations)
+    if refit is not None:
+        measure = _refit(refit, measure, tolerance * _NOISE_FLOOR)
+    return measure, gap, n_iterations
 
 
 def _refit(fit: Fit, measure: Tensor, tolerance: float) -> Tensor:
@@ -164,7 +183,7 @@ def _choose_penalty(y: Tensor) -> Tensor:
     """
     n, counts = y.shape[-1], []
     n_rows, margin = min(n // 2 + 1, _HANKEL_ROWS), 2 * math.log(n)
-    for part in y[:, : 2 * n_rows - 1].split(_HANKEL_BATCH):
+    for part in y[:, : 2 * n_rows - 1].split(_HANKEL_CELLS // n_rows**2):
         hankel = part.unfold(1, n_rows, 1)
         power = torch.linalg.eigvalsh(hankel @ hankel.mH)
         noise = power[:, (n_rows - 1) // 2, None].clamp(min=n_rows * _NOISE_FLOOR**2)
@@ -188,7 +207,7 @@ def _frank_wolfe(fit: Fit, tolerance: float, max_iterations: int) -> tuple[Tenso
         dual = fit.penalty * dual / highest.clamp(min=1)
         bound = inner(fit.y, dual) + fit.floor / 2 * (1 - n * inner(dual, dual))
         gaps[rows] = gap = ((value - bound) / value).abs()[:, 0]
-        result[rows] = torch.nn.functional.pad(measure, (0, n - measure.shape[-1]))
+        result[rows] = functional.pad(measure, (0, n - measure.shape[-1]))
         n_stalls = n_stalls + (last_value - value < tolerance / 100 * value)
         going = (gap > tolerance) & (n_stalls[:, 0] < _PATIENCE)
         if iteration == max_iterations or not going.any():
