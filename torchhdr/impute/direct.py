@@ -120,12 +120,14 @@ def _whitened(
     for step in range(n_steps):
         order = permutation(n_rows, generator).to(z.device)
         for rows in order[: n_rows - n_rows % (2 * size)].split(rows_per_chunk):
-            points = z[rows]
+            # Whole rows are copied several times faster by these methods than by indexing.
+            points, holes, mean_square = (t.index_select(0, rows) for t in (z, missing, square))
             pairs = (points @ whiten).view(-1, 2, size, d)
             gradient = _gradient(pairs, partial(batch_divergence, epsilon=epsilon))
-            gradient = (gradient.view(-1, d) @ whiten.T) * missing[rows]
-            square[rows] = mean_square = square[rows].lerp_(gradient.square(), 1 - _RMS_DECAY)
-            z[rows] = points.addcdiv_(gradient, mean_square.sqrt_() + 1e-8, value=-rate)
+            gradient = (gradient.view(-1, d) @ whiten.T) * holes
+            square.index_copy_(0, rows, mean_square.lerp_(gradient.square(), 1 - _RMS_DECAY))
+            points.addcdiv_(gradient, mean_square.sqrt_() + 1e-8, value=-rate)
+            z.index_copy_(0, rows, points)
         if step >= n_steps // 2:
             average.lerp_(z, 1 / (step - n_steps // 2 + 1))
     return average

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
@@ -78,7 +79,8 @@ class _WholeBatches(Dataset[Rows]):
         return self.rows.take(torch.tensor(index, device="cpu"))
 
     def __getitems__(self, indices: list[int]) -> Rows:
-        return self.rows.take(torch.tensor(indices, device="cpu"))
+        index = torch.from_numpy(np.array(indices, np.int64))  # several times torch.tensor's speed
+        return self.rows._map(lambda part: part.index_select(0, index.to(part.device)))
 
 
 class _Shuffler(RandomSampler):
@@ -86,8 +88,7 @@ class _Shuffler(RandomSampler):
 
     def __iter__(self) -> Iterator[int]:
         with torch.device("cpu"):
-            order = list(super().__iter__())
-        yield from order
+            return iter(list(super().__iter__()))
 
 
 def _as_it_is(batch: Any) -> Any:
