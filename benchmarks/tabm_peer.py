@@ -37,6 +37,9 @@ class TabMPeer:
     def __init__(self, task: str, device: str, max_epochs: int = 300) -> None:
         self.regression, self.device, self.max_epochs = task == "regression", device, max_epochs
 
+    def _typed(self, frame: pd.DataFrame) -> pd.DataFrame:
+        return frame.astype(self.flags) if self.flags else frame
+
     def _numbers(self, frame: pd.DataFrame) -> Tensor:
         return torch.tensor(frame.select_dtypes("number").to_numpy(np.float32))
 
@@ -59,6 +62,10 @@ class TabMPeer:
     def fit(self, frame: pd.DataFrame, y: np.ndarray) -> Self:
         """Train until the validation loss has not fallen for ten epochs."""
         torch.manual_seed(0)
+        # Bins suit no column of one value or two, so those are categories.
+        levels = {name: c.dropna().unique() for name, c in frame.select_dtypes("number").items()}
+        self.flags = {name: pd.CategoricalDtype(v) for name, v in levels.items() if len(v) <= 2}
+        frame = self._typed(frame)
         frame, other_frame, y, other_y = train_test_split(frame, y, test_size=0.2, random_state=0)
         self.scaler = QuantileScaler.from_data(self._numbers(frame))
         self.with_holes = self._numbers(frame).isnan().any(0)
@@ -104,8 +111,7 @@ class TabMPeer:
 
     def predict(self, frame: pd.DataFrame) -> np.ndarray:
         """Give values, or probabilities."""
-        return (
-            self._outputs(self.network, self._encode(frame)).cpu().numpy() * self.scale + self.mean
-        )
+        outputs = self._outputs(self.network, self._encode(self._typed(frame)))
+        return outputs.cpu().numpy() * self.scale + self.mean
 
     predict_proba = predict
