@@ -21,9 +21,9 @@ MAX_LEVELS = 10_000
 _FEW_ROWS = 32
 _BLURRED = 1000  # a column this many ranges from 0 has under 10,000 steps in float32
 
-# Spellings of missing, in lower case. The second kind may be a real level of a category.
+# Spellings of missing, in lower case: in any column, and among numbers or dates.
 MISSING_TEXT = ("", "?", "n/a", "nan", "null", "<na>", "\\n", "#n/a", "#div/0!", "#value!", "#ref!")
-MISSING_NUMBERS = ("na", "n.a.", "none", "nat", "missing", "-", "--", "–", "—", ".")
+HOLES = frozenset((*MISSING_TEXT, "na", "n.a.", "none", "nat", "missing", "-", "--", "–", "—", "."))
 RARE = "(rare)"  # the level that stands for all that a column does not list, if it has this one
 _ALIASES = {"False": "0", "True": "1", "0": "False", "1": "True"}
 
@@ -80,6 +80,11 @@ def plain_value(value: Any) -> str | int | float:
     return value if isinstance(value, str | int | float) else str(value)
 
 
+def is_hole(cell: str) -> bool:
+    """Tell whether a cell among numbers is missing."""
+    return cell.strip().lower() in HOLES
+
+
 def read_numbers(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
     """Give the numbers in a column of mixed cells, and the cells that are text instead."""
     import pandas as pd
@@ -90,7 +95,8 @@ def read_numbers(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
 
 def _unread(cells: pd.Series, parsed: pd.Series) -> pd.Series:
     failed = cells[parsed.isna() & cells.notna()]
-    return failed[~failed.astype(str).str.strip().str.lower().isin(MISSING_TEXT + MISSING_NUMBERS)]
+    texts = failed.astype(str)
+    return failed[~texts.isin([text for text in texts.unique() if is_hole(text)])]
 
 
 @dataclass(frozen=True)
@@ -110,11 +116,16 @@ class Column:
             return codes
         return {_ALIASES.get(name, name.strip()): code for name, code in codes.items()} | codes
 
+    @property
+    def rare_code(self) -> float:
+        """The code of the levels that are not listed; NaN unless those are pooled."""
+        return self._codes.get(RARE, np.nan)
+
     def _code(self, value: Any) -> float:
         name = level_name(value)
         if self.strict or name in self._codes:
             return self._codes.get(name, np.nan)
-        other = np.nan if name.strip().lower() in MISSING_TEXT else self._codes.get(RARE, np.nan)
+        other = np.nan if name.strip().lower() in MISSING_TEXT else self.rare_code
         return self._codes.get(name.strip(), other)
 
     def read_plain(self, value: Any) -> float | None:

@@ -8,7 +8,6 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from torchhdr.core.checks import check_counts
-from torchhdr.core.schema import RARE
 from torchhdr.estimators.forest import (
     TreeEstimator,
     as_tensors,
@@ -47,10 +46,7 @@ class _AMFEstimator(TreeEstimator):
         if not hasattr(self, "forest_"):
             return self._start(X, y, classes, shuffle=False)
         examples = self._read(X, y, more=True, classes=classes)
-        # A level that is new was read as missing, or as rare.
-        pooled = any(RARE in column.levels for column in self.schema_.columns)
-        if pooled or np.isnan(examples.x[:, self.schema_.categorical]).any():
-            schema = add_levels(self.schema_, X)
+        if (schema := add_levels(self.schema_, X, examples.x)) is not self.schema_:
             examples = examples._replace(x=schema.encode_finite(X, np.float64), schema=schema)
         self.forest_.learn(examples.x, examples.y)
         self._remember(examples)

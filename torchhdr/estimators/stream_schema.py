@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from torchhdr.core.schema import MAX_LEVELS, RARE, Column, Schema, as_frame, level_name
+from torchhdr.core.schema import MAX_LEVELS, Column, Schema, as_frame, level_name
 from torchhdr.tables.infer import TEXT_TYPES, as_keys, infer_schema
 
 
@@ -31,13 +31,24 @@ def first_schema(
     return replace(schema, columns=tuple(columns))
 
 
-def add_levels(schema: Schema, table: Any) -> Schema:
-    """Give the ``table``'s new levels the next codes. Past the limit, they stay missing."""
-    grown = {}
-    for column, cells in zip(schema.features, schema.select(table), strict=True):
-        if column.kind == "category":
-            named = replace(column, levels=tuple(set(column.levels) - {RARE}))
-            unseen = cells[np.isnan(named.encode(cells)) & cells.notna().to_numpy()]
+def add_levels(schema: Schema, table: Any, x: np.ndarray) -> Schema:
+    """Give the ``table``'s new levels the next codes, or else the same schema.
+
+    ``x`` is the table as ``schema`` encodes it. Past the limit, levels stay missing.
+    """
+    # A level that is new was read as missing, or as rare.
+    places = schema.categorical
+    uncoded = np.isnan(x[:, places]) | (
+        x[:, places] == [schema.features[i].rare_code for i in places]
+    )
+    if not uncoded.any():
+        return schema
+    grown, cells = {}, schema.select(table)
+    for place, rows in zip(places, uncoded.T, strict=True):
+        if rows.any() and len(unseen := cells[place][rows].dropna()):
+            column = schema.features[place]
             levels = tuple(dict.fromkeys([*column.levels, *map(level_name, unseen.unique())]))
             grown[column.name] = replace(column, levels=levels[:MAX_LEVELS])
+    if not grown:
+        return schema
     return replace(schema, columns=tuple(grown.get(c.name, c) for c in schema.columns))

@@ -11,9 +11,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from torchhdr.core.schema import MISSING_NUMBERS, MISSING_TEXT
-
-HOLES = frozenset(MISSING_TEXT + MISSING_NUMBERS)
+from torchhdr.core.schema import HOLES, MISSING_TEXT
 
 _CURRENCY = re.compile(r"^([+-]?)[$€£¥]\s?|\s?[$€£¥]$")
 _NEGATIVE = re.compile(r"\((.+)\)|(.*[.,]\d+)-")  # as in accounts; 5- may be a grade
@@ -30,11 +28,6 @@ _NUMBERS = {
 _DATE_LIKE = re.compile(r"\d{1,4}[-/. ]\w{1,9}[-/., ]+\d{2,4}.*|[A-Za-z]{3,9}\.? \d{1,2},? \d{4}.*")
 _TRUTH = {"true": "True", "false": "False"}
 _ANSWERS = (*_TRUTH, "yes", "no")
-
-
-def is_hole(cell: str) -> bool:
-    """Tell whether a cell among numbers is missing."""
-    return cell.strip().lower() in HOLES
 
 
 def marked_numbers(missing: Collection[str]) -> list[float]:

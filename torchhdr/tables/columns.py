@@ -6,7 +6,8 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
-from torchhdr.tables.cells import HOLES, Cells
+from torchhdr.core.schema import HOLES
+from torchhdr.tables.cells import Cells
 from torchhdr.tables.grid import Grid
 
 _N_FIRST_ROWS = 16

@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 import charset_normalizer
 import pandas as pd
 
-from torchhdr.core.schema import check_distinct
-from torchhdr.tables.cells import is_hole
+from torchhdr.core.schema import check_distinct, is_hole
 
 # No cell holds these two, so they part cells and rows without any need for quotes.
 GAP, ROW_END = "\0", "\r"

@@ -19,6 +19,7 @@ from torchhdr.core.schema import (
 )
 
 MAX_COLUMNS = 10_000
+_FIRST_ROWS = 100
 TEXT_TYPES = ("category", "str", "string")
 
 # With more distinct values than this, text that is nearly all numbers is taken for numbers,
@@ -62,30 +63,28 @@ def infer_schema(
     unknown = [key for key in categorical if key not in names and key not in range(n_columns)]
     if unknown:
         raise ValueError(f"categorical lists {unknown}, which the table lacks.")
-    columns = tuple(
-        Column(
-            name,
-            "number" if keep_empty and frame.dtypes.iloc[i] not in TEXT_TYPES else "ignored",
-        )
-        if _is_empty(cells := frame.iloc[:, i])
-        else _infer_column(name, cells, name in categorical or i in categorical, pool_rare)
-        for i, name in enumerate(names)
-    )
+    # The first rows nearly always settle this, and taking a column out costs more than the rest.
+    maybe_empty, dtypes = frame.iloc[:_FIRST_ROWS].isna().to_numpy().all(0), frame.dtypes.tolist()
+
+    def describe(i: int, name: str) -> Column:
+        if maybe_empty[i] and frame.iloc[:, i].isna().all():
+            return Column(
+                name, "number" if keep_empty and dtypes[i] not in TEXT_TYPES else "ignored"
+            )
+        listed = name in categorical or i in categorical
+        if not listed and dtypes[i].kind in "iufmc":
+            return Column(name)
+        return _infer_column(name, frame.iloc[:, i], listed, pool_rare)
+
+    columns = tuple(describe(i, name) for i, name in enumerate(names))
     schema = Schema(columns, named=given_names is not None)
     if not schema.features:
         raise ValueError(f"No column can be learned from: {names} are identifiers or empty.")
     return schema
 
 
-def _is_empty(cells: pd.Series) -> bool:
-    # The first cells nearly always settle it.
-    return bool(pd.isna(cells.array[:100]).all() and cells.isna().all())
-
-
 def _infer_column(name: str, cells: pd.Series, listed: bool, pool_rare: bool) -> Column:
     categorical = listed or cells.dtype.kind == "b" or cells.dtype == "category"
-    if not categorical and cells.dtype.kind in "iufmc":
-        return Column(name)
     cells = cells.dropna()
     if not categorical:
         content = pd.api.types.infer_dtype(cells)
