@@ -1,6 +1,7 @@
 import lightgbm as lgb
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from tests.trees.test_ensembles import TARGETS, X, build
@@ -49,3 +50,19 @@ def test_gradients_still_reach_the_rows():
     outputs = network.outputs(rows)
     assert torch.autograd.grad(outputs.sum(), rows)[0][:, 0].abs().min() > 0
     assert_close(network.predict(rows), outputs)
+
+
+def test_forward_derivatives_are_right_without_gradients():
+    network, rows = build().eval(), X[:5].nan_to_num().requires_grad_()
+    expected = torch.autograd.grad(network.outputs(rows).sum(), rows)[0].sum(1)
+    with torch.no_grad(), forward_ad.dual_level():
+        outputs = network.outputs(forward_ad.make_dual(rows, torch.ones_like(rows)))
+        assert_close(forward_ad.unpack_dual(outputs).tangent, expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["inputs.numeric", "inputs.with_holes", "codes.categorical"])
+def test_a_damaged_index_is_refused(name):
+    network = build()
+    network.get_buffer(name)[0] = X.shape[1]
+    with pytest.raises(IndexError):
+        network.predict(X)

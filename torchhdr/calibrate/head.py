@@ -144,6 +144,7 @@ class SMPHead(FixedDtypeModule, StatefulModule):
     def _choose_penalty(
         self, loss: RidgeLoss, virtual_weight: float, learns_base_rate: bool
     ) -> tuple[RidgeLoss, RidgeFit]:
+        """Fit under the best penalty. To learn the base rate, scale the last column in place."""
         squares = torch.linalg.vector_norm(loss.features, dim=1).square()
         if self.penalty != "loo":
             largest = float(squares.max())

@@ -17,7 +17,7 @@ from torchhdr.calibrate.logistic import (
 )
 from torchhdr.calibrate.minimize import dot
 
-_LEAST_SLOPE = 0.02  # so that the logarithm of a tiny probability stays accurate too
+_LEAST_SLOPE = 0.02  # which keeps any log-probability within 200 tolerances
 _CG_TOLERANCE = 1e-20  # of the squared residual, in the preconditioner's norm
 
 
@@ -84,7 +84,10 @@ class Refits:
         return self._bound(point, _norm(gradient, self.fit.inverse_hessian), distance)
 
     def gap_unseen(self, point: Tensor, tolerance: float) -> Tensor:
-        """Bound it without a pass over the rows, for whole queries. With many, this is enough."""
+        """Bound it without a pass over the rows, given every label of each query.
+
+        With many rows, this is enough.
+        """
         move = point - self.fit.coefficients
         own = self.weight * self._pull_back(self._virtual_row(point)[1] - self.codes)
         modelled = _norm(move @ self.fit.hessian + own, self.fit.inverse_hessian)
@@ -92,7 +95,8 @@ class Refits:
         decrement = modelled + (swing.expm1() - swing) / self.row_reach + FIT_TOLERANCE
         gap = self._bound(point, decrement, torch.full_like(decrement, torch.inf))
         n_labels = max(2, self.loss.n_scores)
-        # Those bounds are for even odds. Far queries have the widest, and the least even odds.
+        # Those bounds are for even odds, which far queries seldom have. A probability's slope is
+        # p (1 - p), and changes by at most exp(t) while log-odds move by t, here 4 * widest.
         widest = gap.view(-1, n_labels).amax(1)
         likeliest = self.score(point).view(-1, n_labels).softmax(1).amax(1).clamp(min=0.5)
         slope = 4 * likeliest * (1 - likeliest) * torch.exp(4 * widest)

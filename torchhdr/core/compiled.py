@@ -8,10 +8,19 @@ from typing import Any
 import numba
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 # Everything in numba's fastmath but its assumption that NaN and infinity never occur.
 _FAST_MATH = {"nsz", "arcp", "contract", "reassoc"}
-kernel = numba.njit(cache=True, nogil=True, fastmath=_FAST_MATH, error_model="numpy")
+_OPTIONS: dict[str, Any] = {
+    "cache": True,
+    "nogil": True,
+    "fastmath": _FAST_MATH,
+    "error_model": "numpy",
+}
+kernel = numba.njit(**_OPTIONS)
+# For loops whose indices come from a file, which may be damaged.
+checked_kernel = numba.njit(**_OPTIONS, boundscheck=True)
 parallel_kernel = numba.njit(cache=True, nogil=True, parallel=True)
 
 _IMPORTING_PROCESS = os.getpid()
@@ -24,6 +33,7 @@ def can_run_compiled(x: Tensor) -> bool:
         and not torch.compiler.is_compiling()
         and not torch.jit.is_tracing()
         and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0  # no_grad does not switch forward derivatives off
     )
 
 

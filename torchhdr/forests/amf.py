@@ -74,7 +74,8 @@ class AggregatedMondrianForest:
             "sums": np.zeros((n_trees, 1, n_outputs)),
             "box": np.zeros((n_trees, 1, 2, n_features), np.float32),
         }
-        self.n_nodes, self.streams = np.ones(n_trees, np.int64), make_streams(seed, n_trees)
+        self.n_nodes = np.ones(n_trees, np.int64)
+        self.streams = make_streams(seed, n_trees)  # fixed: each visit to a node branches off
         self.stand_in = np.full(n_features, np.nan)
         self.target_totals = np.zeros((2, n_outputs))  # of the targets, and their squared errors
         bytes_per_node = sum(array.nbytes for array in self.nodes.values())

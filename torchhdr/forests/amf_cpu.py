@@ -55,8 +55,9 @@ def _learn_tree(nodes: tuple[Any, ...], size: int, queue: Any, rows: tuple[Any, 
     x, label, y, axis_weight, rate, first_loss, dirichlet, split_pure = rows
     n_features, classify, has_room = x.shape[1], len(label) > 0, size + 2 <= len(left)
     excess, stream = np.empty(n_features), np.empty(1, np.int64)
-    # A node's rows are order[start:stop], and it was born at that time. With none, it is weighed.
-    pending = [(0, 0, len(order), 0.0)]
+    # A node, its rows as a range of the order, and its birth. An empty range asks for the
+    # node's weight to be mixed anew, once its children are done.
+    pending: list[tuple[Any, ...]] = [(0, 0, len(order), 0.0)]
     while pending:
         place, start, stop, born = pending.pop()
         node, n_left, n_right = np.uint32(place), 0, 0  # unsigned spares a test for negatives

@@ -80,7 +80,7 @@ class _WholeBatches(Dataset[Rows]):
 
     def __getitems__(self, indices: list[int]) -> Rows:
         index = torch.from_numpy(np.array(indices, np.int64))  # several times torch.tensor's speed
-        return self.rows._map(lambda part: part.index_select(0, index.to(part.device)))
+        return self.rows.take(index)
 
 
 class _Shuffler(RandomSampler):

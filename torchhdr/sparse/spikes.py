@@ -183,7 +183,7 @@ def _choose_penalty(y: Tensor) -> Tensor:
     """
     n, counts = y.shape[-1], []
     n_rows, margin = min(n // 2 + 1, _HANKEL_ROWS), 2 * math.log(n)
-    for part in y[:, : 2 * n_rows - 1].split(_HANKEL_CELLS // n_rows**2):
+    for part in y[:, : 2 * n_rows - 1].split(_HANKEL_CELLS // max(n_rows, 16) ** 2):
         hankel = part.unfold(1, n_rows, 1)
         power = torch.linalg.eigvalsh(hankel @ hankel.mH)
         noise = power[:, (n_rows - 1) // 2, None].clamp(min=n_rows * _NOISE_FLOOR**2)

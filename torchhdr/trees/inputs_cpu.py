@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torchhdr.core.compiled import as_arrays, kernel
+from torchhdr.core.compiled import as_arrays, checked_kernel
 from torchhdr.core.scaling import QuantileScaler
 from torchhdr.trees.head_inputs import SOFT_LIMIT, DenseInputs, StressedNumbers
 from torchhdr.trees.inputs import InputCodes
@@ -39,7 +39,7 @@ def read_rows(
     return columns, inputs
 
 
-@kernel
+@checked_kernel
 def _read(tables: Any, quantiles: Any, numbers: Any, indicators: Any, slots: Any) -> None:
     for table in range(len(tables[0])):
         x, columns, inputs = tables[0][table], tables[1][table], tables[2][table]
@@ -49,7 +49,7 @@ def _read(tables: Any, quantiles: Any, numbers: Any, indicators: Any, slots: Any
         _find_slots(x, columns, *slots)
 
 
-@kernel
+@checked_kernel
 def _count_below(ordered: np.ndarray, value: Any) -> int:
     # Halving a fixed number of times leaves no branch to mispredict.
     first, size = 0, len(ordered)
@@ -60,7 +60,7 @@ def _count_below(ordered: np.ndarray, value: Any) -> int:
     return int(first + (ordered[first] < value))
 
 
-@kernel
+@checked_kernel
 def _scale(x: np.ndarray, columns: np.ndarray, knots: np.ndarray, scores: np.ndarray) -> None:
     for column in range(len(columns)):
         own, score = knots[column], scores[column]
@@ -73,7 +73,7 @@ def _scale(x: np.ndarray, columns: np.ndarray, knots: np.ndarray, scores: np.nda
             columns[column, row] = np.nan if np.isnan(x[row, column]) else scaled
 
 
-@kernel
+@checked_kernel
 def _stress(
     x: Any, scaled: Any, inputs: Any, numeric: Any, mean: Any, scale: Any, gain: float
 ) -> None:
@@ -85,7 +85,7 @@ def _stress(
             inputs[len(numeric) + index, row] = 0 if missing else gain * scaled[column, row]
 
 
-@kernel
+@checked_kernel
 def _indicate(x: Any, inputs: Any, with_holes: Any, level_column: Any, level_value: Any) -> None:
     for index, column in enumerate(with_holes):
         for row in range(len(x)):
@@ -95,7 +95,7 @@ def _indicate(x: Any, inputs: Any, with_holes: Any, level_column: Any, level_val
             inputs[len(with_holes) + index, row] = x[row, column] == level_value[index]
 
 
-@kernel
+@checked_kernel
 def _find_slots(x: Any, columns: Any, categorical: Any, level_low: Any, level_high: Any) -> None:
     for index, column in enumerate(categorical):
         low, high = level_low[index], level_high[index]

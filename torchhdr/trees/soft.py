@@ -33,7 +33,7 @@ class SoftTrees(FittedModule):
 
     Attributes:
         fused: Whether float32 on a CPU takes the compiled kernel, which has first
-            derivatives only.
+            derivatives only. A ForestMLP's reading of rows follows it.
     """
 
     feature: Tensor  # (n_trees, n_units), like the three below
