@@ -14,9 +14,12 @@ class _Accelerator(CPUAccelerator):
         """Take any device."""
 
 
-@pytest.fixture
-def gpu(monkeypatch):
-    """A simulated GPU, which a Trainer takes as ``accelerator=gpu.type``."""
+@pytest.fixture(params=["simulated", *["cuda"] * torch.cuda.is_available()])
+def gpu(request, monkeypatch):
+    """A simulated GPU, and any real one. A Trainer takes it as ``accelerator=gpu.type``."""
+    if request.param == "cuda":
+        yield torch.device("cuda", 0)
+        return
     start = Trainer.__init__
 
     def start_trainer(self, **options):

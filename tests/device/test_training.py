@@ -53,7 +53,8 @@ def estimator(request):
 
 @pytest.fixture(scope="module")
 def expected(estimator):
-    return answer(fit(estimator))
+    on_cpu = {"device": "cpu"} if "device" in estimator.get_params() else {}
+    return answer(fit(clone(estimator).set_params(**on_cpu)))
 
 
 def test_estimator_gives_the_answer_of_the_cpu(estimator, expected, gpu, monkeypatch, tmp_path):

@@ -24,7 +24,7 @@ def by_cvxpy(x, penalty, n_bernoulli=0, weight=1.0):
     if n_bernoulli:
         logits = fit[:, width:]
         loss += weight * cvxpy.sum(cvxpy.logistic(logits) - cvxpy.multiply(x[:, width:], logits))
-    cvxpy.Problem(cvxpy.Minimize(loss)).solve(cvxpy.SCS, eps=1e-8)
+    cvxpy.Problem(cvxpy.Minimize(loss)).solve(cvxpy.CLARABEL, tol_gap_abs=1e-11, tol_gap_rel=1e-11)
     return torch.tensor(fit.value)
 
 

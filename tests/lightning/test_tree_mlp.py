@@ -163,20 +163,20 @@ def test_table_is_coded_as_the_fitted_forest_expects():
 
 def test_graphs_replay_full_batches_and_change_nothing(monkeypatch, device):
     """Without a GPU, this checks the wiring around a stand-in for the capture."""
-    capture, sizes = torch.cuda.make_graphed_callables, []
+    capture, replays = graphs.capture, []
 
-    def spy(step, inputs, **options):
-        replay = capture(step, inputs, **options) if device.type == "cuda" else step
-        return lambda *batch: sizes.append(len(batch[0])) or replay(*batch)
+    def spy(work):
+        replay = capture(work) if device.type == "cuda" else work
+        return lambda: replays.append(work) or replay()
 
-    monkeypatch.setattr(torch.cuda, "make_graphed_callables", spy)
+    monkeypatch.setattr(graphs, "capture", spy)
     predictions = []
     for rule in (graphs.can_replay if device.type == "cuda" else lambda _: True, lambda _: False):
         monkeypatch.setattr(tree_mlp, "can_replay", rule)
         model = TreeMLP("regression", dropout=0.0, **SMALL)
         make_trainer(2, accelerator=device.type).fit(model, loader(X[:120], Y[:120]))
         predictions.append(model.predict(X))
-    assert sizes == [50] * 4
+    assert [len(work.args[0]) for work in replays] == [50, 50, 50, 20]
     assert_close(*predictions, atol=1e-3, rtol=0)
 
 

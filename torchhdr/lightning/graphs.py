@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,39 +10,83 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch import Tensor, nn
 
+_MAX_GRAPHS = 2  # for full batches, and for an epoch's last
 
-class _Step(nn.Module):
-    """What gets captured. Capturing replaces ``forward``, so the user's module is kept out."""
 
-    def __init__(self, loss: Callable[..., Tensor], owner: nn.Module) -> None:
-        super().__init__()
-        self.loss, self.weights = loss, nn.ParameterList(owner.parameters())
+class Replayed:
+    """Call a function of tensors, from the second call with the same shapes as a CUDA graph.
 
-    def forward(self, *batch: Tensor) -> Tensor:
-        return self.loss(*batch)
+    The function must not wait for the GPU. A replay overwrites the last one's results.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._replays: dict[tuple[Any, ...], tuple[list[Tensor], Callable[[], Any]] | None] = {}
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        layout = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
+        if layout not in self._replays:
+            if len(self._replays) < _MAX_GRAPHS:
+                self._replays[layout] = None
+            return self._function(*tensors)  # which also compiles, as a capture could not
+        if (known := self._replays[layout]) is None:
+            # The graph reads later batches from these tensors, so they must be its own.
+            inputs = [tensor.clone() for tensor in tensors]
+            known = self._replays[layout] = inputs, capture(partial(self._function, *inputs))
+        for own, tensor in zip(known[0], tensors, strict=True):
+            own.copy_(tensor)
+        return known[1]()
+
+
+def capture(work: Callable[[], Any]) -> Callable[[], Any]:
+    """Record the kernels that ``work`` launches, and give the call that runs them."""
+    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    gc.disable()  # an earlier graph must not be destroyed during the capture
+    try:
+        with torch.cuda.graph(graph):
+            results = work()
+    finally:
+        if collecting:
+            gc.enable()
+
+    def replay() -> Any:
+        graph.replay()
+        return results
+
+    return replay
 
 
 class GraphedLoss:
-    """Call ``loss``, replaying its forward and backward passes for batches like the first.
+    """Call ``loss``, replaying its forward and backward passes as one graph.
 
-    ``loss`` must not wait for the GPU, and ``owner`` must hold all that it trains.
+    ``owner`` must hold all that it trains.
     """
 
     def __init__(self, loss: Callable[..., Tensor], owner: nn.Module) -> None:
-        self._loss, self._owner = loss, owner
-        self._replay: Any = None
-        self._layout: list[tuple[torch.Size, torch.dtype]] = []
+        self.weights = weights = [p for p in owner.parameters() if p.requires_grad]
+
+        def differentiate(*batch: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+            value = loss(*batch)
+            return value.detach(), torch.autograd.grad(value, weights, materialize_grads=True)
+
+        self.differentiate = Replayed(differentiate)
 
     def __call__(self, *batch: Tensor) -> Tensor:
-        layout = [(tensor.shape, tensor.dtype) for tensor in batch]
-        if self._replay is None:
-            # The graph reads later batches from these tensors, so they must be its own.
-            inputs = tuple(tensor.clone() for tensor in batch)
-            step = _Step(self._loss, self._owner)
-            gc.collect()  # an earlier graph must not be destroyed during the capture
-            self._replay = torch.cuda.make_graphed_callables(step, inputs, allow_unused_input=True)
-            self._layout = layout
-        return self._replay(*batch) if layout == self._layout else self._loss(*batch)
+        loss: Tensor = _Differentiated.apply(self.differentiate(*batch), *self.weights)
+        return loss
+
+
+class _Differentiated(torch.autograd.Function):
+    """A loss whose gradients are known already."""
+
+    @staticmethod
+    def forward(ctx: Any, known: tuple[Tensor, tuple[Tensor, ...]], *weights: Tensor) -> Tensor:
+        loss, ctx.grads = known
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *torch._foreach_mul(ctx.grads, scale)
 
 
 def can_replay(trainer: Trainer) -> bool:

@@ -19,7 +19,7 @@ from torchhdr.trees.defaults import defaults_for
 from torchhdr.trees.ensemble import Ensemble
 from torchhdr.trees.exact import HardSplits
 from torchhdr.trees.forest import Forest
-from torchhdr.trees.grow import FOREST_KINDS, check_codes, grow_forest
+from torchhdr.trees.grow import FOREST_KINDS, check_codes, grow_forests
 from torchhdr.trees.head_inputs import DenseInputs, StressedNumbers
 from torchhdr.trees.holes import ExtraHoles
 from torchhdr.trees.inputs import InputCodes
@@ -137,22 +137,20 @@ class ForestMLP(Ensemble):
         if isinstance(forest, str):
             check_choice("forest", forest, FOREST_KINDS)
             check_codes(x, categorical)
-            members = []
-            for member, allowed in enumerate(network._rows_to_grow_on(len(x), row_id)):
-                rows = _draw_rows(allowed, generator).to(x.device)
-                grown = grow_forest(
-                    x[rows],
-                    network._standardize(y[rows]),
-                    None if weight is None else weight.to(x.device)[rows],
-                    task=task,
-                    n_outputs=n_outputs,
-                    kind=forest,
-                    n_trees=n_trees,
-                    depth=depth,
-                    categorical=categorical,
-                    seed=seed * n_members + member,
-                )
-                members.append(grown)
+            allowed = network._rows_to_grow_on(len(x), row_id)
+            drawn = [_draw_rows(own, generator).to(x.device) for own in allowed]
+            target = network._standardize(y)
+            weight = None if weight is None else weight.to(x.device)
+            members = grow_forests(
+                [(x[i], target[i], None if weight is None else weight[i]) for i in drawn],
+                range(seed * n_members, (seed + 1) * n_members),
+                task=task,
+                n_outputs=n_outputs,
+                kind=forest,
+                n_trees=n_trees,
+                depth=depth,
+                categorical=categorical,
+            )
             trees = Forest.join(*members)
         else:
             trees = _share_out(read_forest(forest), x.shape[1], n_members, n_trees)

@@ -1,6 +1,7 @@
 """Growing the forests that initialize a network."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -40,10 +41,14 @@ def check_codes(x: Tensor, categorical: Sequence[int]) -> None:
             )
 
 
-def grow_forest(
-    x: Tensor,
-    y: Tensor,
-    weight: Tensor | None,
+def grow_forest(x: Tensor, y: Tensor, weight: Tensor | None, seed: int, **options: Any) -> Forest:
+    """Grow one forest, as :func:`grow_forests` does."""
+    return grow_forests([(x, y, weight)], [seed], **options)[0]
+
+
+def grow_forests(
+    samples: Sequence[tuple[Tensor, Tensor, Tensor | None]],
+    seeds: Sequence[int],
     *,
     task: Task,
     n_outputs: int,
@@ -51,29 +56,41 @@ def grow_forest(
     n_trees: int,
     depth: int,
     categorical: Sequence[int],
-    seed: int,
-) -> Forest:
-    """Grow exactly ``n_trees`` trees, for the sake of their splits."""
+) -> list[Forest]:
+    """Grow exactly ``n_trees`` trees on each ``(x, y, weight)``, for the sake of their splits."""
     import xgboost
 
-    rows = xgboost.QuantileDMatrix(
-        x.float().numpy(force=True),
-        y.float().numpy(force=True),
-        weight=None if weight is None else (weight / weight.mean()).numpy(force=True),
-        feature_types=["c" if i in categorical else "q" for i in range(x.shape[1])],
-        enable_categorical=True,
-        nthread=torch.get_num_threads(),
-    )
-    per_output = -(-n_trees // n_outputs)
+    # Trees this small keep one thread busy far better than several.
+    n_workers = min(len(samples), torch.get_num_threads())
+    n_threads, per_output = torch.get_num_threads() // n_workers, -(-n_trees // n_outputs)
     n_rounds = per_output if kind == "xgboost" else 1
     parameters = _PARAMETERS[kind] | {
         "objective": _OBJECTIVES[task],
         "num_class": n_outputs if task == "multiclass" else 0,
         "num_parallel_tree": per_output // n_rounds,
         "max_depth": depth,
-        "seed": seed,
-        "nthread": torch.get_num_threads(),
+        "nthread": n_threads,
     }
-    forest = read_forest(xgboost.train(parameters, rows, n_rounds))
+
+    def grow(arrays: dict[str, Any], seed: int) -> xgboost.Booster:
+        kinds = ["c" if i in categorical else "q" for i in range(arrays["data"].shape[1])]
+        rows = xgboost.QuantileDMatrix(
+            **arrays, feature_types=kinds, enable_categorical=True, nthread=n_threads
+        )
+        return xgboost.train(parameters | {"seed": seed}, rows, n_rounds)
+
+    with ThreadPoolExecutor(n_workers) as pool:
+        boosters = list(pool.map(grow, [_as_arrays(*sample) for sample in samples], seeds))
     # Rounds come whole. Which outputs lose a tree differs from one seed to the next.
-    return forest.select(np.sort(np.random.default_rng(seed).permutation(forest.n_trees)[:n_trees]))
+    return [
+        forest.select(np.sort(np.random.default_rng(seed).permutation(forest.n_trees)[:n_trees]))
+        for forest, seed in zip(map(read_forest, boosters), seeds, strict=True)
+    ]
+
+
+def _as_arrays(x: Tensor, y: Tensor, weight: Tensor | None) -> dict[str, Any]:
+    return {
+        "data": x.float().numpy(force=True),
+        "label": y.float().numpy(force=True),
+        "weight": None if weight is None else (weight / weight.mean()).numpy(force=True),
+    }
