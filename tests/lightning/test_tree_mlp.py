@@ -161,22 +161,60 @@ def test_table_is_coded_as_the_fitted_forest_expects():
     assert model.schema.columns[1].levels == tuple(seen.wood.cat.categories)
 
 
-def test_graphs_replay_full_batches_and_change_nothing(monkeypatch, device):
+def halve_rates(trainer, _):
+    for group in trainer.optimizers[0].param_groups:
+        group["lr"] /= 2
+
+
+def negate_a_gradient(trainer, module):
+    module.network.hidden_weight.grad.neg_()
+
+
+def freeze(trainer, module):
+    module.network.leaf_weight.requires_grad_(False)
+
+
+class Penalized(TreeMLP):
+    def training_step(self, batch):
+        self.kept = super().training_step(batch)
+        return 0.1 * self.kept + self.network.hidden_weight.square().mean()
+
+
+def hooked(**hooks):
+    return {"callbacks": [LambdaCallback(**hooks)]}
+
+
+WAYS_TO_STEP = {
+    "plain": (TreeMLP, {}, 7),
+    "clipped": (TreeMLP, {"gradient_clip_val": 1e-4}, 7),
+    "accumulated": (TreeMLP, {"accumulate_grad_batches": 2}, 7),
+    "gradient hook": (TreeMLP, hooked(on_after_backward=negate_a_gradient), 7),
+    "changing rate": (TreeMLP, hooked(on_train_epoch_end=halve_rates), 5),
+    "frozen later": (TreeMLP, hooked(on_train_epoch_end=freeze), 5),
+    "subclass": (Penalized, {}, 7),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_STEP)
+def test_graphs_are_replayed_and_change_nothing(way, monkeypatch, device):
     """Without a GPU, this checks the wiring around a stand-in for the capture."""
-    capture, replays = graphs.capture, []
+    (cls, options, n_replays), capture, replays = WAYS_TO_STEP[way], graphs.capture, []
 
     def spy(work):
         replay = capture(work) if device.type == "cuda" else work
         return lambda: replays.append(work) or replay()
 
     monkeypatch.setattr(graphs, "capture", spy)
+    if device.type == "cpu":
+        monkeypatch.setattr(tree_mlp, "can_replay", lambda _: True)
     predictions = []
-    for rule in (graphs.can_replay if device.type == "cuda" else lambda _: True, lambda _: False):
-        monkeypatch.setattr(tree_mlp, "can_replay", rule)
-        model = TreeMLP("regression", dropout=0.0, **SMALL)
-        make_trainer(2, accelerator=device.type).fit(model, loader(X[:120], Y[:120]))
+    for cuda_graphs in (True, False):
+        model = cls("regression", dropout=0.0, patience=None, cuda_graphs=cuda_graphs, **SMALL)
+        trainer = make_trainer(3, accelerator=device.type, **options)
+        trainer.fit(model, loader(X[:120], Y[:120]))
+        assert trainer.global_step == 3 * -(-3 // trainer.accumulate_grad_batches)
         predictions.append(model.predict(X))
-    assert [len(work.args[0]) for work in replays] == [50, 50, 50, 20]
+    assert len(replays) == n_replays
     assert_close(*predictions, atol=1e-3, rtol=0)
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from torchhdr.lightning.batches import Rows
 
 _SCORING_BATCH = 512
+_GPU_STEPS_PER_BATCH = 32  # Lightning takes longer over a batch than a GPU does over a step
 _MIN_EPOCHS, _USUAL_EPOCHS = 10, 100
 _MIN_STEPS, _MAX_CPU_STEPS = 3000, 8000  # the second is about four minutes on two cores
 _MODULE_OPTIONS = (
@@ -88,7 +89,7 @@ class _TreeMLPEstimator(SupervisedEstimator):
         started = time.monotonic()
         # Importing Lightning takes seconds, and loading and predicting do without it.
         from torchhdr.estimators.training import train
-        from torchhdr.lightning.batches import load_rows
+        from torchhdr.lightning.batches import choose_batch_size, load_rows
         from torchhdr.lightning.tree_mlp import TreeMLP
 
         check_counts(max_epochs=self.max_epochs, batch_size=self.batch_size)
@@ -110,13 +111,15 @@ class _TreeMLPEstimator(SupervisedEstimator):
                 others = self._read(*_as_pair(eval_set), schema=schema, targets=targets)
                 judges = _as_rows(others, offset)
             module = TreeMLP(task, categorical=schema.categorical, seed=seed, **options)
-            loader = load_rows(rows, self.batch_size, shuffle=True)
+            size = batch_size = choose_batch_size(self.batch_size, len(rows.x))
+            if not (device.type == "cpu" or self.time_limit):
+                module._rows_per_step, batch_size = size, size * _GPU_STEPS_PER_BATCH
             history = train(
                 module,
-                loader,
-                judges and load_rows(judges, _SCORING_BATCH, shuffle=False),
+                load_rows(rows, batch_size, shuffle=True),
+                judges and load_rows(judges, max(_SCORING_BATCH, batch_size), shuffle=False),
                 device=device,
-                max_epochs=self.max_epochs or _count_epochs(len(loader), device),
+                max_epochs=self.max_epochs or _count_epochs(-(-len(rows.x) // size), device),
                 deadline=self.time_limit and started + self.time_limit,
                 show_progress=self.progress_bar,
                 seed=seed,

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 _CHECKPOINT_KEY = "torchhdr_averaging"
 # An epoch of a small table is a few steps, too few for the average to move.
@@ -58,19 +58,22 @@ class AveragedModule(LightningModule):
             self._use_average(False)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        """Step, then move the average; it forgets quickly at first."""
+        """Step, then move the average."""
         super().optimizer_step(*args, **kwargs)
+        self._move_average()
+
+    def _move_average(self) -> None:
+        """Count a step. The average forgets quickly at first."""
         if self._run is not None:
             self._run.n_steps += 1
             decay = min(self.average_decay, self._run.n_steps / (self._run.n_steps + 9))
-            get_ema_multi_avg_fn(decay)(self._run.spare, self._weights, None)
+            torch._foreach_lerp_(self._run.spare, self._weights, 1 - decay)
 
     def _use_average(self, wanted: bool) -> None:
         if self._run is not None and wanted != self._average_in_use:
             # Values are copied, since CUDA graphs hold on to the parameters' addresses.
-            previous = [weight.clone() for weight in self._weights]
-            for weight, spare in zip(self._weights, self._run.spare, strict=True):
-                weight.copy_(spare)
+            previous = list(torch._foreach_mul(self._weights, 1))
+            torch._foreach_copy_(self._weights, self._run.spare)
             self._run.spare, self._average_in_use = previous, wanted
 
     @contextmanager

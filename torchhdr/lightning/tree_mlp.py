@@ -17,7 +17,7 @@ from torchhdr.forests.deep import grow_cascade
 from torchhdr.impute.base import ImputationLayer
 from torchhdr.lightning.averaging import AveragedModule
 from torchhdr.lightning.batches import Rows
-from torchhdr.lightning.graphs import GraphedLoss, can_replay
+from torchhdr.lightning.graphs import GraphedLoss, WholeSteps, can_replay, is_step_watched
 from torchhdr.lightning.scores import Scores
 from torchhdr.lightning.table_module import TableModule
 from torchhdr.trees.floor import SHARES, ForestFloor
@@ -107,6 +107,9 @@ class TreeMLP(AveragedModule, TableModule):
         self._scores: Scores | None = None
         self._unmixed: list[tuple[Tensor, Tensor, Rows]] = []
         self._loss: Callable[..., Tensor] = self._network_loss
+        self._steps: WholeSteps | None = None
+        # Set by an estimator, whose batches then hold several steps and share Lightning's cost.
+        self._rows_per_step: int | None = None
 
     @property
     def task(self) -> Task | None:
@@ -193,11 +196,13 @@ class TreeMLP(AveragedModule, TableModule):
     def on_train_start(self) -> None:
         """Choose how steps run, and which rows judge them."""
         super().on_train_start()
-        self._loss = self._network_loss
         # An input module of unknown code may not be safe to capture.
         plain = isinstance(self.input_module, nn.Identity)
-        if self.hparams["cuda_graphs"] and plain and can_replay(self.trainer):
-            self._loss = GraphedLoss(self._network_loss, self.network)
+        replay = self.hparams["cuda_graphs"] and plain and can_replay(self.trainer)
+        self._loss = GraphedLoss(self._network_loss, self.network) if replay else self._network_loss
+        self._steps = None
+        if self._rows_per_step or (replay and not is_step_watched(self.trainer, TreeMLP)):
+            self._steps = WholeSteps(self._network_loss, self.trainer.optimizers[0], replay=replay)
         if self._has_validation_rows():
             self._sample = None
 
@@ -208,10 +213,33 @@ class TreeMLP(AveragedModule, TableModule):
         """Give the loss. Nothing is logged here: that would cost more than a step on a GPU."""
         rows = Rows.of(batch)
         weight = () if rows.weight is None else (rows.weight,)
-        loss = self._loss(self.input_module(rows.x), rows.target, rows.ids(), *weight)
+        tensors = (self.input_module(rows.x), rows.target, rows.ids(), *weight)
+        if self._steps is not None:
+            size = self._rows_per_step or len(rows.x)
+            for part in zip(*(tensor.split(size) for tensor in tensors), strict=True):
+                loss: Tensor = self._steps.take(*part)
+                self._move_average()
+            return loss
+        loss = self._loss(*tensors)
         if isinstance(self.input_module, ImputationLayer):
             loss = loss + self.input_module.loss(rows.x)
         return loss
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        """Differentiate, unless the step was taken whole."""
+        if self._steps is None:
+            super().backward(*args, **kwargs)
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        """Leave the update to ``training_step``, for as long as that can take steps whole."""
+        if self._steps is not None and self._steps.is_stale():
+            self._steps = None
+        if self._steps is None:
+            super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+        else:
+            optimizer_closure()
 
     def on_train_epoch_end(self) -> None:
         """Score each sampled row by the members that hold it out."""
@@ -268,7 +296,7 @@ class TreeMLP(AveragedModule, TableModule):
 
     def teardown(self, stage: str) -> None:
         """Let go of the training rows and the graphs."""
-        self._sample, self._loss = None, self._network_loss
+        self._sample, self._steps, self._loss = None, None, self._network_loss
 
 
 def _prepare_imputer(layer: ImputationLayer, x: Tensor, categorical: list[int], seed: int) -> None:
