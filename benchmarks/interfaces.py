@@ -30,16 +30,11 @@ Size = tuple[int, int]
 
 def serve(name: str, pipe: Connection) -> None:
     """Run one job at each size that is asked for."""
-    import torch
-
-    from benchmarks.jobs import JOBS
+    from benchmarks.jobs import JOBS, make_table
 
     warnings.simplefilter("ignore")
     while size := pipe.recv():
-        torch.manual_seed(0)
-        x = torch.randn(size[0], 3) @ torch.randn(3, size[1]) + torch.randn(size)
-        y = x[:, 0] + x[:, 1].sin() + torch.randn(size[0])
-        call = JOBS[name](x.masked_fill(torch.rand(size) < 0.1, torch.nan), y)
+        call = JOBS[name](*make_table(size))
         Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
         before, start = _megabytes("VmRSS"), time.perf_counter()
         pipe.send("started")

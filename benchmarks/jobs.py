@@ -20,6 +20,14 @@ from torchhdr.online.minibatch import AveragedDescent
 Job = Callable[[Tensor, Tensor], Callable[[], object]]  # from x, with holes, and y
 
 
+def make_table(size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """Give Gaussian rows of rank 3 plus noise, with 10% missing, and a target."""
+    torch.manual_seed(0)
+    x = torch.randn(size[0], 3) @ torch.randn(3, size[1]) + torch.randn(size)
+    y = x[:, 0] + x[:, 1].sin() + torch.randn(size[0])
+    return x.masked_fill(torch.rand(size) < 0.1, torch.nan), y
+
+
 def _estimator(name: str, **options: Any) -> Job:
     def run(x: np.ndarray, y: np.ndarray) -> object:
         model = getattr(torchhdr, name)(**options)
@@ -97,8 +105,8 @@ def _fit_one_epoch(x: Tensor, y: Tensor) -> Callable[[], object]:
 def _convert(x: Tensor, y: Tensor) -> Callable[[], object]:
     import xgboost
 
-    forest = xgboost.XGBRegressor().fit(x[:1000].numpy(), y[:1000].numpy())
-    return lambda: torchhdr.TreeNetwork.from_model(forest).predict(x)
+    forest = xgboost.XGBRegressor().fit(x[:1000].cpu().numpy(), y[:1000].cpu().numpy())
+    return lambda: torchhdr.TreeNetwork.from_model(forest, x.device).predict(x)
 
 
 def _pursuit(x: Tensor, y: Tensor) -> Callable[[], object]:
@@ -133,7 +141,8 @@ def _sinkhorn_step(parts: tuple[Any, torch.optim.Optimizer], x: Tensor, y: Tenso
 
 def _predict(interface: str) -> Job:
     def prepare(x: Tensor, y: Tensor) -> Callable[[], object]:
-        model = torchhdr.TreeMLPRegressor(max_epochs=1).fit(x[:1000], y[:1000])
+        model = torchhdr.TreeMLPRegressor(max_epochs=1, device=x.device.type)
+        model.fit(x[:1000], y[:1000])
         if interface == "estimator":
             return partial(model.predict, pd.DataFrame(x.double().numpy()))
         return partial(model.network_.predict, x)
