@@ -35,14 +35,14 @@ def fit_module(table: pd.DataFrame) -> None:
 
 def time_fits(folder: Path, tables: list[str]) -> None:
     """Fit in turns on the training rows of ``benchmarks.accuracy``; give medians of three."""
-    print_header("table", "estimator, s", "module, s", "TabM, s", "tuned XGBoost (CPU), s")
+    print_header("table", "estimator, s", "module, s", "TabM, s")
     for name in tables:
         x, y, task = load_table(folder, name)
         x, _, y, _ = train_test_split(x, y, test_size=0.2, random_state=1)
-        calls = {m: partial(fit, m, x, y, task, "cuda") for m in ("ensemble", "tabm", "xgboost")}
+        calls = {m: partial(fit, m, x, y, task, "cuda") for m in ("ensemble", "tabm")}
         calls["module"] = partial(fit_module, x.assign(y=y))
         times = median_times(calls, n_rounds=3)
-        print_row([name, *(times[m] for m in ("ensemble", "module", "tabm", "xgboost"))])
+        print_row([name, *(times[m] for m in ("ensemble", "module", "tabm"))])
 
 
 def time_job(name: str, size: tuple[int, int]) -> float:
