@@ -1,6 +1,7 @@
 """Estimators and Lightning modules on a simulated GPU."""
 
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ from tests.contract.test_modules import assert_near
 from tests.data import classes, mixed_frame
 from tests.lightning.common import make_trainer
 from torchhdr import lightning
+from torchhdr.lightning.graphs import WholeSteps
 from torchhdr.trees.dense_mlp import DenseMLP
 
 FRAME, TARGET = mixed_frame(120)
@@ -154,8 +156,11 @@ def test_a_training_step_stays_on_the_gpu(recipe, task, gpu):
     cls, sizes = (torchhdr.ForestMLP, SIZES) if recipe == "ensemble" else (DenseMLP, {"width": 16})
     network = cls.from_data(x, y, task=task, categorical=[4], row_id=ids, weight=weight, **sizes)
     y, weight = y.to(gpu), weight.to(gpu)  # for building, they could be anywhere
+    optimizer = torch.optim.AdamW(network.parameter_groups(), fused=True)
+    steps = WholeSteps(partial(network.loss, row_id=ids, weight=weight), optimizer, replay=False)
+    steps.take(x, y)  # as before a capture
     with HostWork() as work:
-        network.loss(x, y, row_id=ids, weight=weight).backward()
+        steps.take(x, y)
     assert work.found == []
     with work:
         float(x[x > 0].sum() * Y[0])
