@@ -1,11 +1,30 @@
-"""The Triton kernel without a GPU."""
+"""The Triton kernel without a GPU. Triton reads its mode at import, so each runs in a process."""
 
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
 import torch
 
 from tests.transport.oracle import CASES, clouds, converged
-from tests.triton_modes import compile_for_h100, needs_triton, run_apart
 
-pytestmark = needs_triton
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+
+def run_apart(function, **environment):
+    code = f"from tests.transport.test_fused import {function.__name__} as f; f()"
+    result = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
 
 
 def check_results():
@@ -26,10 +45,18 @@ def check_results():
 
 
 def check_compiles():
+    import triton
+    from triton.backends.compiler import GPUTarget
+
     from torchhdr.transport import fused
 
-    types = {"n_x": "i32", "n_y": "i32", "epsilon": "fp32", "tolerance": "fp32", "limit": "i32"}
-    compile_for_h100(fused._solve_term, types, {"N_COLUMNS": 40, "SIZE": 128}, num_warps=8)
+    kernel = fused._solve_term
+    types = ["*fp32"] * 4 + ["i32", "i32", "fp32", "fp32", "i32", "constexpr", "constexpr"]
+    signature = dict(zip(kernel.arg_names, types, strict=True))
+    source = triton.compiler.ASTSource(kernel, signature, {"N_COLUMNS": 40, "SIZE": 128})
+    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 8})
+    assert compiled.asm["cubin"]
+    assert compiled.metadata.shared <= 99 * 1024  # what consumer GPUs allow a program
 
 
 def test_interpreted_kernel_matches_plain_sinkhorn():

@@ -1,9 +1,7 @@
-"""Running numba loops beside torch, on torch's thread count, and telling where Triton runs."""
+"""Running numba loops beside torch, on torch's thread count."""
 
 import functools
-import importlib.util
 import os
-import shutil
 from collections.abc import Callable
 from typing import Any
 
@@ -30,25 +28,9 @@ _IMPORTING_PROCESS = os.getpid()
 
 def can_run_compiled(x: Tensor) -> bool:
     """Tell whether ``x`` is plain CPU memory, outside any tracer or function transform."""
-    return x.device.type == "cpu" and _runs_eagerly()
-
-
-def can_run_triton(x: Tensor) -> bool:
-    """Tell whether ``x`` is on a GPU that Triton serves, outside any tracer or transform."""
-    return x.is_cuda and _runs_eagerly() and has_triton(x.device)
-
-
-@functools.cache
-def has_triton(device: torch.device) -> bool:
-    """Tell whether Triton runs here: it wants an Ampere GPU or later, and a C compiler."""
-    compilers = (os.environ.get("CC"), shutil.which("gcc"), shutil.which("clang"))
-    recent = torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
-    return recent and any(compilers) and importlib.util.find_spec("triton") is not None
-
-
-def _runs_eagerly() -> bool:
     return (
-        not torch.compiler.is_compiling()
+        x.device.type == "cpu"
+        and not torch.compiler.is_compiling()
         and not torch.jit.is_tracing()
         and not torch._C._are_functorch_transforms_active()
         and forward_ad._current_level < 0  # no_grad does not switch forward derivatives off

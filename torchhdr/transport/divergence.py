@@ -1,5 +1,9 @@
 """The Sinkhorn divergence between point clouds."""
 
+import functools
+import importlib.util
+import os
+import shutil
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +13,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from torchhdr.core.checks import as_floats, check_counts, check_positive, check_shares
-from torchhdr.core.compiled import has_triton
 from torchhdr.transport import cpu, general, plain
 from torchhdr.transport.schedule import SinkhornResult
 
@@ -90,12 +93,19 @@ def _own_solver(x: Tensor, y: Tensor) -> Solver | None:
     n_rows = max(x.shape[1], y.shape[1])
     if n_rows > _MAX_OWN_ROWS:
         return None
-    fits = x.dtype == torch.float32 and n_rows <= _MAX_FUSED_ROWS
-    if fits and x.is_cuda and has_triton(x.device):
+    if x.is_cuda and x.dtype == torch.float32 and n_rows <= _MAX_FUSED_ROWS and _fuses(x.device):
         from torchhdr.transport import fused
 
         return fused.solve
     return cpu.solve if x.is_cpu else plain.solve
+
+
+@functools.cache
+def _fuses(device: torch.device) -> bool:
+    """Tell whether Triton runs here: it wants an Ampere GPU or later, and a C compiler."""
+    compilers = (os.environ.get("CC"), shutil.which("gcc"), shutil.which("clang"))
+    recent = torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+    return recent and any(compilers) and importlib.util.find_spec("triton") is not None
 
 
 def _normalize(weights: Tensor | None, cloud: Tensor, batch: torch.Size) -> Tensor:

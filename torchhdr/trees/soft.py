@@ -5,9 +5,10 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from torchhdr.core.compiled import can_run_compiled
 from torchhdr.core.dropout import DropoutMask
 from torchhdr.core.fitted import FittedModule, empty_parameter
-from torchhdr.trees import soft_fused
+from torchhdr.trees import soft_cpu
 from torchhdr.trees.exact import HardSplits
 from torchhdr.trees.paths import Paths
 from torchhdr.trees.thresholds import place_splits
@@ -31,7 +32,7 @@ class SoftTrees(FittedModule):
         output: ``(n_trees, n_units, n_rows)``
 
     Attributes:
-        fused: Whether float32 takes the compiled kernels, on a CPU or CUDA, which have first
+        fused: Whether float32 on a CPU takes the compiled kernel, which has first
             derivatives only. A ForestMLP's reading of rows follows it.
     """
 
@@ -110,11 +111,11 @@ class SoftTrees(FittedModule):
         mask = DropoutMask.draw(self.bias.numel(), columns.shape[-1], dropout, columns)
         slope = self.sharpness * self.stretch.exp()
         weight, bias = self.weight, self.bias
-        if self.fused and (kernels := soft_fused.find_kernels(columns, weight)):
+        if self.fused and can_run_compiled(columns) and soft_cpu.suits(weight):
             slot_route = slope.new_empty(0) if self.slot_route is None else self.slot_route
             trained = (slope, self.shift, self.missing_route, slot_route, weight, bias)
             fixed = (self.feature, self.set_start, self.centre, self.leaf_sharpness.view(1))
-            return soft_fused.leaves(kernels, mask, columns, *trained, *fixed)
+            return soft_cpu.leaves(columns, trained, fixed, mask)
         splits, gain = self._split_arguments(columns, slope).tanh(), 2 * self.leaf_sharpness
         return mask.apply(torch.baddbmm(gain * bias[..., None], gain * weight, splits).sigmoid())
 

@@ -10,6 +10,7 @@ import numba
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from torchhdr.core.compiled import count_parts, kernel, parallel_kernel, run_in_parts
 from torchhdr.core.dropout import DropoutMask
@@ -19,7 +20,7 @@ _MAX_UNITS = 128  # beyond this, BLAS multiplies the blocks faster
 
 _ZERO, _HALF, _ONE, _TWO = map(np.float32, [0, 0.5, 1, 2])
 # A rational approximation of tanh, within 4e-7, in powers of x squared from the highest.
-_TANH_LIMIT, SATURATED = map(np.float32, [7.9, 1 - 5e-7])
+_TANH_LIMIT, _SATURATED = map(np.float32, [7.9, 1 - 5e-7])
 _NUMERATOR = tuple(map(np.float32, [1.5406233e-08, 2.2008095e-05, 0.003578086, 0.13449861, 1.0]))
 _DENOMINATOR = tuple(map(np.float32, [8.590061e-07, 0.00034221596, 0.026188804, 0.4678319, 1.0]))
 
@@ -30,28 +31,49 @@ def suits(weight: Tensor) -> bool:
     return weight.dtype == torch.float32 and n_units <= _MAX_UNITS and n_units % UNROLL == 0
 
 
-def forward(tensors: tuple[Tensor, ...], mask: DropoutMask, output: Tensor) -> None:
-    """Fill in the leaves."""
-    arguments = (*tensors, output, mask.strip, mask.start)
+def leaves(
+    columns: Tensor, trained: tuple[Tensor, ...], fixed: tuple[Tensor, ...], mask: DropoutMask
+) -> Tensor:
+    """Compute what :meth:`SoftTrees.forward` does, from the tensors that it names."""
+    inputs = (columns.contiguous(), *trained)
+    if not torch.is_grad_enabled():
+        return _forward(fixed, mask, inputs)
+    output: Tensor = _Leaves.apply(fixed, mask, *inputs)
+    return output
+
+
+def _forward(fixed: tuple[Tensor, ...], mask: DropoutMask, inputs: tuple[Tensor, ...]) -> Tensor:
+    columns, bias = inputs[0], inputs[-1]
+    output = bias.new_empty(*bias.shape, columns.shape[-1])
+    arguments = (*inputs, *fixed, output, mask.strip, mask.start)
     run_in_parts(_forward_part, _forward_parts, count_parts(), *arguments)
+    return output
 
 
-def backward(
-    tensors: tuple[Tensor, ...], output_grad: Tensor, kept_share: float, wants_input: bool
-) -> tuple[Tensor | None, ...]:
-    """Give the gradients of the columns and of the trained tensors."""
-    columns, slope, shift, missing_route, slot_route, weight, bias = tensors[:7]
-    n_parts = count_parts()
-    # Trees share columns and may share slots, so each part adds into a copy of its own.
-    columns_grad = columns.new_zeros(n_parts if wants_input else 0, *columns.shape)
-    slot_grad = slot_route.new_zeros(n_parts, len(slot_route))
-    split_grads = [torch.zeros_like(tensor) for tensor in (slope, shift, missing_route)]
-    leaf_grads = [torch.empty_like(tensor) for tensor in (weight, bias)]
-    grads = (columns_grad, *split_grads, slot_grad, *leaf_grads)
-    arguments = (*tensors, output_grad, np.float32(kept_share), *grads)
-    run_in_parts(_backward_part, _backward_parts, n_parts, *arguments)
-    input_grad = columns_grad.sum(0) if wants_input else None
-    return input_grad, *split_grads, slot_grad.sum(0), *leaf_grads
+class _Leaves(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, fixed: tuple[Tensor, ...], mask: DropoutMask, *inputs: Tensor) -> Tensor:
+        output = _forward(fixed, mask, inputs)
+        ctx.save_for_backward(*inputs, *fixed, output)
+        ctx.n_inputs, ctx.kept_share = len(inputs), np.float32(1 - mask.rate)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved, n_parts = ctx.saved_tensors, count_parts()
+        columns, slope, shift, missing_route, slot_route, weight, bias = saved[: ctx.n_inputs]
+        wants_input = ctx.needs_input_grad[2]
+        # Trees share columns and may share slots, so each part adds into a copy of its own.
+        columns_grad = columns.new_zeros(n_parts if wants_input else 0, *columns.shape)
+        slot_grad = slot_route.new_zeros(n_parts, len(slot_route))
+        split_grads = [torch.zeros_like(tensor) for tensor in (slope, shift, missing_route)]
+        leaf_grads = [torch.empty_like(tensor) for tensor in (weight, bias)]
+        grads = (columns_grad, *split_grads, slot_grad, *leaf_grads)
+        arguments = (*saved, output_grad.contiguous(), ctx.kept_share, *grads)
+        run_in_parts(_backward_part, _backward_parts, n_parts, *arguments)
+        input_grad = columns_grad.sum(0) if wants_input else None
+        return None, None, input_grad, *split_grads, slot_grad.sum(0), *leaf_grads
 
 
 @kernel
@@ -176,7 +198,7 @@ def _backward_part(part: Any, n_parts: int, arrays: tuple[Any, ...]) -> None:
             for row in range(n_rows):
                 split, missing = splits[unit, row], np.isnan(values[row])
                 # A saturated split must pass nothing back, however large its input.
-                step = grad[row] * (_ONE - split * split) if abs(split) < SATURATED else _ZERO
+                step = grad[row] * (_ONE - split * split) if abs(split) < _SATURATED else _ZERO
                 grad[row] = _ZERO if missing else step
                 by_missing += step if missing else _ZERO
                 by_shift += grad[row]
