@@ -46,7 +46,7 @@ def run_river(x: pd.DataFrame, x_test: pd.DataFrame, y: np.ndarray, seed: int) -
     # It gets our prior: its own default of 0.5 would cost it dearly with many classes.
     dirichlet = 0.5 if n_classes == 2 else min(0.01, 0.1 / n_classes)
     model = forest.AMFClassifier(dirichlet=dirichlet, seed=seed)
-    _, learning = timed(list, map(model.learn_one, rows, y.tolist()))
+    _, learning = timed(list, map(model.learn_one, rows, y.tolist(), strict=True))
     answers, predicting = timed(list, map(model.predict_proba_one, test_rows))
     probabilities = np.array([[answer[k] for k in range(n_classes)] for answer in answers])
     return [probabilities, len(x) / learning, len(x_test) / predicting]
@@ -63,7 +63,7 @@ def single_rows(x: pd.DataFrame, y: np.ndarray) -> dict[str, list[float]]:
     rates = {}
     for name, (learn, predict, table) in interfaces.items():
         rows = [table[i : i + 1] for i in range(N_SINGLE)]
-        calls = map(learn, rows, labels), map(predict, rows)
+        calls = map(learn, rows, labels, strict=True), map(predict, rows)
         rates[name] = [N_SINGLE / timed(list, call)[1] for call in calls]
     return rates
 

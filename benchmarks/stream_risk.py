@@ -105,7 +105,7 @@ def newton(n_draws: int) -> None:
         ours, batch = StochasticNewtonRegressor, linear_model.LinearRegression()
         if n_outputs > 1:
             ours = StochasticNewtonClassifier
-            batch = linear_model.LogisticRegression(C=1e8, solver="newton-cholesky", tol=1e-8)
+            batch = linear_model.LogisticRegression(alpha=1e-8, solver="newton-cholesky", tol=1e-8)
         fits = [batch.fit, ours().fit, ours(averaged=True).fit, *sgd_candidates(n_outputs)]
         risks = np.zeros(len(fits))
         for seed in range(n_draws):

@@ -46,7 +46,7 @@ def test_plain_predictor_on_separable_rows():
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_no_virtual_weight_is_scikit_learns_fit(n_classes):
     x, labels, queries = problem(80, 3, n_classes)
-    fit = LogisticRegression(C=0.5, fit_intercept=False, tol=1e-12).fit(x, labels)
+    fit = LogisticRegression(alpha=2.0, fit_intercept=False, tol=1e-12).fit(x, labels)
     result = smp_predict(x, labels, queries, penalty=2.0, virtual_weight=0)
     np.testing.assert_allclose(result.solution.exp(), fit.predict_proba(queries), atol=1e-6)
 

@@ -23,7 +23,7 @@ def test_a_small_table_gets_the_penalized_batch_fit(n_classes):
     x, y, _ = labelled_rows(400, n_classes)
     model = StochasticNewtonClassifier(penalty=2.0).fit(x, y)
     rows = np.c_[np.ones(400), (x - x.mean(0)) / x.std(0)]
-    peer = LogisticRegression(C=0.5, fit_intercept=False, tol=1e-10, max_iter=999).fit(rows, y)
+    peer = LogisticRegression(alpha=2.0, fit_intercept=False, tol=1e-10, max_iter=999).fit(rows, y)
     assert_allclose(model.predict_proba(x), peer.predict_proba(rows), atol=1e-5)
     assert_allclose(model.decision_function(x), (x @ model.coef_.T + model.intercept_).squeeze())
 

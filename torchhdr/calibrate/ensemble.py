@@ -62,7 +62,7 @@ class EnsemblePredictor(FittedModule):
             together = network.combine(scores)
             self._calibrate(_HeldOut(together, alone, network.n_members, y[rows], weight[rows]))
 
-    def _calibrate(self, rows: "_HeldOut") -> None:
+    def _calibrate(self, rows: _HeldOut) -> None:
         if self.network.task == "regression":
             rows = rows.map(lambda values: values.double().view(len(values), -1))
             self.shrinkage = _fit_shrinkage(rows, self.network.target_mean.double().flatten())

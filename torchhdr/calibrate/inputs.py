@@ -27,7 +27,7 @@ class LinearInputs(FixedDtypeModule):
         self.register_empty("with_holes", dtype=torch.long)
 
     @classmethod
-    def from_data(cls, x: Tensor, *, fit_intercept: bool, standardize: bool) -> "LinearInputs":
+    def from_data(cls, x: Tensor, *, fit_intercept: bool, standardize: bool) -> LinearInputs:
         """Measure the columns of ``x``. They are centred only if there is an intercept."""
         check_training_rows(x)
         inputs = cls()

@@ -112,7 +112,7 @@ class Predictor:
     @classmethod
     def from_fit(
         cls, loss: RidgeLoss, fit: RidgeFit, virtual_weight: float, exact: bool, tolerance: float
-    ) -> "Predictor":
+    ) -> Predictor:
         """Measure what the certificate needs to know of the training rows."""
         check_not_negative(virtual_weight=virtual_weight)
         with torch.no_grad():

@@ -1,14 +1,11 @@
 """What an iterative solver returns."""
 
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
-from typing_extensions import TypeVar
-
-Answer = TypeVar("Answer", default=Tensor)
 
 
-class Solution(NamedTuple, Generic[Answer]):
+class Solution[Answer = Tensor](NamedTuple):
     """The answers to a batch of problems, and how far each may be from the true one."""
 
     solution: Answer  # (*batch, ...)

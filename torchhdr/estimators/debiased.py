@@ -68,7 +68,7 @@ class _Fit:
         return self.terms.uncentre(torch.cat([intercept[:, None], weight], 1))
 
 
-def _runs_sgd(estimator: "DebiasedSGDRegressor") -> bool:
+def _runs_sgd(estimator: DebiasedSGDRegressor) -> bool:
     if estimator.method == "em":
         raise AttributeError("This needs method='sgd'. EM reads a whole table, with fit.")
     return True

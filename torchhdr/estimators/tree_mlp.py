@@ -198,7 +198,7 @@ def _count_epochs(steps_per_epoch: int, device: torch.device) -> int:
     return epochs
 
 
-def _as_rows(examples: Examples, offset: np.ndarray) -> "Rows":
+def _as_rows(examples: Examples, offset: np.ndarray) -> Rows:
     from torchhdr.lightning.batches import Rows
 
     x, y, weight = examples[:3]

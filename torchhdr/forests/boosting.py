@@ -109,7 +109,8 @@ def boost(
     losses: list[float] = []
     momenta: list[tuple[float, ...]] = []
     best = 0
-    for results in islice(zip(*map(rounds, targets[:, training], base), strict=True), n_rounds):
+    by_output = map(rounds, targets[:, training], base, strict=True)
+    for results in islice(zip(*by_output, strict=True), n_rounds):
         new_trees, new_scores, new_momenta = zip(*results, strict=True)
         trees += new_trees
         momenta.append(new_momenta)

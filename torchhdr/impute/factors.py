@@ -50,7 +50,7 @@ class Evidence(NamedTuple):
         precision = ~missing / factors.noise_variance
         return cls(precision, precision * x.masked_fill(missing, 0.0))
 
-    def where(self, cells: Tensor, other: "Evidence") -> "Evidence":
+    def where(self, cells: Tensor, other: Evidence) -> Evidence:
         """Keep this evidence in ``cells``, and take the other elsewhere."""
         return Evidence(*(torch.where(cells, a, b) for a, b in zip(self, other, strict=True)))
 

@@ -38,7 +38,7 @@ class Rows(NamedTuple):
         return cls(*parts)
 
     @classmethod
-    def join(cls, batches: Sequence["Rows"]) -> Self:
+    def join(cls, batches: Sequence[Rows]) -> Self:
         """Put batches end to end."""
         fields = zip(*batches, strict=True)
         return cls._make(None if parts[0] is None else torch.cat(parts) for parts in fields)

@@ -33,7 +33,7 @@ class Split(NamedTuple):
     seed: int
     held_out: float
 
-    def avoids_training_rows_of(self, other: "Split") -> bool:
+    def avoids_training_rows_of(self, other: Split) -> bool:
         """Tell whether every row held out here was held out there too."""
         return self.seed == other.seed and self.held_out <= other.held_out + 1e-9
 

@@ -30,21 +30,21 @@ class Operator(NamedTuple):
     adjoint: Map
 
     @classmethod
-    def from_matrix(cls, matrix: Tensor) -> "Operator":
+    def from_matrix(cls, matrix: Tensor) -> Operator:
         """Multiply by ``matrix``."""
         return cls(lambda x: x @ matrix.mT, lambda y: y @ matrix.conj())
 
-    def transposed(self) -> "Operator":
+    def transposed(self) -> Operator:
         """Swap the two functions."""
         return Operator(self.adjoint, self.forward)
 
-    def after(self, first: "Operator") -> "Operator":
+    def after(self, first: Operator) -> Operator:
         """Apply ``first``, then this map."""
         return Operator(
             lambda x: self.forward(first.forward(x)), lambda y: first.adjoint(self.adjoint(y))
         )
 
-    def divided(self, divisor: float) -> "Operator":
+    def divided(self, divisor: float) -> Operator:
         """Divide the map by a number."""
         return Operator(lambda x: self.forward(x) / divisor, lambda y: self.adjoint(y) / divisor)
 

@@ -18,7 +18,7 @@ class Point(NamedTuple):
     dual: Tensor  # of the constraint
     signs: Tensor  # of the l1 norm; it has no columns without an analysis operator
 
-    def select(self, rows: Tensor) -> "Point":
+    def select(self, rows: Tensor) -> Point:
         """Keep these rows."""
         return Point(*(part[rows] for part in self))
 
@@ -35,7 +35,7 @@ class Problem(NamedTuple):
     radius: Tensor  # (n_signals, 1)
     weights: Tensor | float = 1.0  # (n_measurements,)
 
-    def select(self, rows: Tensor) -> "Problem":
+    def select(self, rows: Tensor) -> Problem:
         """Keep these signals."""
         return self._replace(y=self.y[rows], radius=self.radius[rows])
 

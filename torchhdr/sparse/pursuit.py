@@ -173,7 +173,7 @@ def _pursue(
             return (x if synthesis is None else synthesis.forward(x)).to(dtype), gap, n_steps
 
         chunk = _SIGNALS_PER_CHUNK if rows.is_cpu else len(rows)
-        parts = map(solve, split_rows(rows, chunk), split_rows(radius, chunk))
+        parts = map(solve, split_rows(rows, chunk), split_rows(radius, chunk), strict=True)
         solutions, gaps, n_steps = zip(*parts, strict=True)
     solution, gap = torch.cat(solutions).view(batch + signal.shape[1:]), torch.cat(gaps).view(batch)
     converged = judge_gaps(gap, tolerance, _REMEDY, stacklevel=3)

@@ -50,7 +50,7 @@ class Fit(NamedTuple):
     penalty: Tensor  # (n_signals, 1)
     floor: float
 
-    def select(self, rows: Tensor) -> "Fit":
+    def select(self, rows: Tensor) -> Fit:
         """Keep these signals."""
         return Fit(self.y[rows], self.penalty[rows], self.floor)
 

@@ -1,7 +1,7 @@
 """Tree-based initialization of an ordinary MLP."""
 
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,6 @@ from torchhdr.trees.exact import ExactTrees
 from torchhdr.trees.network import TreeNetwork
 from torchhdr.trees.paths import Paths, count_leaves, trace_paths
 from torchhdr.trees.soft import SoftTrees
-
-MLP = TypeVar("MLP", bound=nn.Module)
 
 # A unit that carries a column to the next level divides it by this many standard deviations.
 _SQUEEZE = 3.0
@@ -28,7 +26,7 @@ class _Level(NamedTuple):
 
 
 @torch.no_grad()
-def init_mlp_(
+def init_mlp_[MLP: nn.Module](
     mlp: MLP,
     model: Any,
     x: Any,

@@ -50,7 +50,7 @@ class TreeNetwork(FittedModule):
         tensor([10., 20.])
     """
 
-    trees: "ExactTrees | SoftScores"
+    trees: ExactTrees | SoftScores
 
     def __init__(self) -> None:
         super().__init__()
@@ -104,7 +104,7 @@ class TreeNetwork(FittedModule):
         return isinstance(self.trees, SoftScores)
 
     @property
-    def levels(self) -> list["TreeNetwork"]:
+    def levels(self) -> list[TreeNetwork]:
         """The earlier levels of a cascade, if any, and then this network, which is the last."""
         return [*cast(Iterable[TreeNetwork], self.earlier.levels), self]
 
@@ -184,7 +184,7 @@ class TreeNetwork(FittedModule):
 
     def _relax(
         self, rows: Tensor, sharpness: float | Tensor | None, leaf_sharpness: float
-    ) -> "SoftScores":
+    ) -> SoftScores:
         exact = cast(ExactTrees, self.trees)
         paths = trace_paths(exact.splits, multiple=UNROLL, dtype=self.bias.dtype)
         soft = SoftScores()
