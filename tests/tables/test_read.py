@@ -231,3 +231,21 @@ def test_counts_are_not_taken_for_classes(n_rows):
     assert looks_like_classes(pd.Series(generator.integers(0, 13, n_rows)))
     uneven = generator.choice(6, n_rows, p=[0.3, 0.4, 0.01, 0.2, 0.04, 0.05])
     assert looks_like_classes(pd.Series(uneven))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("word", ["—", "€", "°C", "é", "℃", "No–one"])
+def test_a_few_symbols_among_much_ascii_keep_their_meaning(word, encoding, tmp_path):
+    path = tmp_path / "table.csv"
+    lines = ["job,days", *["management,−1", "technician,30"] * 30, f"a {word},2"]
+    path.write_text("\n".join(lines), encoding)
+    table = read_table(path)
+    assert table.days.tolist() == [-1, 30] * 30 + [2]
+    assert table.job.iloc[-1] == f"a {word}"
+
+
+def test_text_in_no_known_encoding_is_refused(tmp_path):
+    path = tmp_path / "table.csv"
+    path.write_text("name,size\n東京、日本,1\n大阪、日本,2\n", "shift_jis")
+    with pytest.raises(ValueError, match="UTF-8"):
+        read_table(path)

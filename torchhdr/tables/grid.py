@@ -15,8 +15,8 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import charset_normalizer
 import pandas as pd
+from bs4.dammit import UnicodeDammit
 
 from torchhdr.core.schema import check_distinct, is_hole
 
@@ -25,6 +25,7 @@ GAP, ROW_END = "\0", "\r"
 _DIALECT = {"sep": GAP, "lineterminator": ROW_END, "quoting": csv.QUOTE_NONE}
 _DIALECT |= {"skip_blank_lines": False, "keep_default_na": False}
 
+_ENCODINGS = ("utf-8", "utf-16le", "utf-16be", "windows-1252")
 _SEPARATORS = ",;\t|"
 _N_SAMPLED_ROWS = 200
 _FEW_ROWS = 5
@@ -72,12 +73,15 @@ def read_text_rows(path: Path, separator: str | None) -> tuple[Rows, str]:
         content = _DECOMPRESS.get(path.suffix.lower(), bytes)(content)
     except (OSError, EOFError, ValueError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{path} cannot be unpacked: {error}.") from error
-    decoded = charset_normalizer.from_bytes(
-        content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0, enable_fallback=True
-    ).best()
-    text = GAP if decoded is None else str(decoded)
-    if GAP in text:
-        raise ValueError(f"{path} is not a table: expected CSV text, .parquet or .xlsx.")
+    # In a fixed order: a guess by likelihood can take good UTF-8 for Windows-1252.
+    decoded = UnicodeDammit(content or b"\n", user_encodings=["utf-8", "windows-1252"])
+    text = decoded.unicode_markup or ""
+    known = decoded.original_encoding in _ENCODINGS and not decoded.contains_replacement_characters
+    if GAP in text or (text and not known):
+        raise ValueError(
+            f"{path} is not a table: expected .parquet, .xlsx, or CSV text in UTF-8, UTF-16 "
+            "or Windows-1252."
+        )
     text = io.IncrementalNewlineDecoder(None, translate=True).decode(text.rstrip("\x1a"), True)
     separator = separator or max(_SEPARATORS, key=lambda option: _regularity(text, option))
     if len(separator) != 1:
