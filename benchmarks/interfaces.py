@@ -67,7 +67,7 @@ def measure(name: str, limit: float) -> dict[Size | str, tuple[float, int]]:
             if last * growth > limit:
                 break
             results[size] = run(size)
-            # More than tenfold is a kernel compiling, which happens once.
+            # A jump past tenfold, as when a kernel compiles, is not expected to repeat.
             last, growth = results[size][0], min(10.0, max(2.0, results[size][0] / last))
     pipe.send(None)
     process.join()

@@ -60,11 +60,8 @@ def test_one_pass_nears_the_batch_fit_on_ill_conditioned_rows(n_classes, average
     rows, labels = torch.from_numpy(x).to(device), torch.from_numpy(y).to(device)
     for batch in zip(rows.split(500), labels.split(500), strict=True):
         model.update(*batch)
-    batch = (
-        LogisticRegression(alpha=1e-8, solver="newton-cholesky")
-        .fit(x - 10, y)
-        .predict_proba(x - 10)
-    )
+    peer = LogisticRegression(alpha=1e-8, solver="newton-cholesky").fit(x - 10, y)
+    batch = peer.predict_proba(x - 10)
     ours = model.predict(rows).numpy(force=True)
     assert (batch * np.log(batch / ours)).sum() < 0.3 * (truth * np.log(truth / batch)).sum()
 
